@@ -1,0 +1,54 @@
+# Every target sets up what it needs. Downloads and server builds are cached outside the checkout.
+export TORCH_OTEL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torch-otel
+export UV_SYSTEM_CERTS = 1
+# Without bytecode, every rank of every test would spend five seconds compiling torch.
+unexport PYTHONDONTWRITEBYTECODE
+
+PYTHON ?= python3
+UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
+BIN := .venv/bin
+
+.PHONY: demo test lint bench bench-diagnosis bench-scale versions servers
+
+demo: .venv/product
+	$(BIN)/torch-otel demo
+
+test: .venv/development servers
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/development
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+bench-diagnosis: .venv/development
+	$(BIN)/python -m benchmarks.diagnosis $(ARGS)
+
+bench-scale: .venv/development servers
+	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+versions: $(UV)
+	UV=$(UV) .ci/versions $(ARGS)
+
+# Where they can't be built, the tests that need them skip and say why.
+servers:
+	-tests/servers/build
+
+$(UV):
+	$(PYTHON) -m venv $(TORCH_OTEL_CACHE)/uv
+	$(TORCH_OTEL_CACHE)/uv/bin/pip install --quiet uv
+
+.venv/pyvenv.cfg: | $(UV)
+	$(UV) venv --quiet --python $(PYTHON) .venv
+
+.venv/product: pyproject.toml .venv/pyvenv.cfg
+	$(UV) pip install --python .venv --editable .
+	touch $@
+
+.venv/development: pyproject.toml .venv/pyvenv.cfg
+	$(UV) pip install --python .venv --editable . --group lint --group test --group frameworks
+	$(UV) pip install --python .venv --no-deps torchrec==1.9.2
+	touch $@ .venv/product

@@ -1,0 +1,38 @@
+# One on each node. Ranks export to it, and it keeps one connection to the gateway.
+receivers:
+  otlp:
+    protocols:
+      grpc:
+        endpoint: ${env:OTLP_GRPC_ADDRESS:-127.0.0.1:4317}
+      http:
+        endpoint: ${env:OTLP_HTTP_ADDRESS:-127.0.0.1:4318}
+
+processors:
+  memory_limiter:
+    check_interval: 1s
+    limit_mib: ${env:MEMORY_LIMIT_MIB:-512}
+  batch:
+    timeout: 1s
+    send_batch_size: 1024
+    send_batch_max_size: 1024
+
+exporters:
+  # With several gateways, give each node a fixed one: a rank's metrics must not alternate.
+  otlp_grpc/gateway:
+    endpoint: ${env:GATEWAY_ENDPOINT}
+    tls:
+      insecure: true
+
+service:
+  telemetry:
+    metrics:
+      level: none
+  pipelines:
+    traces:
+      receivers: [otlp]
+      processors: [memory_limiter, batch]
+      exporters: [otlp_grpc/gateway]
+    metrics:
+      receivers: [otlp]
+      processors: [memory_limiter, batch]
+      exporters: [otlp_grpc/gateway]

@@ -1,0 +1,54 @@
+"""What a device backend has completed, from torch's flight recorder. Private: torch 2.8 to 2.16.
+
+The host runs ahead of the device, so only the backend knows. Neither read queries a device event.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_otel.guard import guarded
+
+
+def backlog_reader(process_group: Any) -> Callable[[], int | None]:
+    """Counts the group's operations that are enqueued and not complete. It doesn't hold the group."""
+    c10d, name = torch._C._distributed_c10d, process_group.group_name
+    device = next((d for d in process_group._device_types if d.type != "cpu"), None)
+    backend = process_group._get_backend(device) if device else None
+    uid = getattr(backend, "uid", None)
+    backend_name = str(backend.name()) if backend else ""
+
+    @guarded
+    def backlog() -> int | None:
+        if uid is None:  # recorded by torch's hook, whose entries own no events
+            if not hasattr(c10d, "FlightRecorderHook"):
+                return None
+            return from_entries(
+                json.loads(c10d._dump_fr_trace_json(True, True, backend_name)), name
+            )
+        dump = getattr(c10d, f"_dump_{backend_name}_trace_json", None)
+        # Without entries: listing those would query their events.
+        return from_status(json.loads(dump(False, False)), uid) if dump else None
+
+    return backlog
+
+
+def from_status(dump: dict[str, Any], uid: int) -> int | None:
+    status = dump.get("pg_status", {}).get(str(uid))
+    if status is None:
+        return None
+    enqueued, completed = (
+        max(int(status[f"last_{s}_collective"]), 0) for s in ("enqueued", "completed")
+    )
+    return max(enqueued - completed, 0)
+
+
+def from_entries(dump: dict[str, Any], group_name: str) -> int | None:
+    if not dump.get("pg_status"):
+        return None  # the recorder is off
+    entries = dump.get("entries", ())
+    return sum(e["process_group"][0] == group_name and not e["retired"] for e in entries)

@@ -1,0 +1,20 @@
+"""The training loop: data, forward, backward, optimizer, checkpoints, and trainers' step numbers."""
+
+from __future__ import annotations
+
+from opentelemetry.instrumentation.pytorch.loop import (
+    checkpoints,
+    data,
+    fsdp,
+    optimizers,
+    phases,
+    trainers,
+)
+
+from torch_otel.patches import Patches
+from torch_otel.runtime import Runtime
+
+
+def install(patches: Patches, runtime: Runtime) -> None:
+    for part in (data, phases, optimizers, fsdp, checkpoints, trainers):
+        part.install(patches, runtime)

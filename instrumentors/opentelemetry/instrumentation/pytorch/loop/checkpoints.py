@@ -1,0 +1,69 @@
+"""Checkpoint saves and loads: a span and a wait counter."""
+
+from __future__ import annotations
+
+import io
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from opentelemetry.instrumentation.pytorch.loop import data
+from opentelemetry.instrumentation.pytorch.observing import Call, Hook, observe, operation
+
+from torch_otel import names
+from torch_otel.patches import Patches
+from torch_otel.runtime import Runtime
+from torch_otel.wait_counters import wait_counter
+
+_PACKAGE = "torch.distributed.checkpoint"
+
+
+def install(patches: Patches, runtime: Runtime) -> None:
+    def hook(name: str, api: str, file_at: int | None = None) -> Hook:
+        def checkpoint(call: Call) -> Iterator[None]:
+            # Datasets load samples with `torch.load`, and pickling a tensor saves it to memory.
+            if data.local.fetching or runtime.never_wakes() or _Running.covers_this_thread():
+                return
+            if file_at is not None and isinstance(call.argument(file_at, "f"), io.BytesIO):
+                return
+            with wait_counter(name), _Running():
+                yield from operation(runtime.recorder, call, name, {names.CHECKPOINT_API: api})
+
+        return checkpoint
+
+    def patch_saver(module: Any) -> None:
+        for function in ("save", "async_save"):
+            observe(
+                patches, module, function, hook(names.CHECKPOINT_SAVE, f"{_PACKAGE}.{function}")
+            )
+
+    def patch_loader(module: Any) -> None:
+        observe(patches, module, "load", hook(names.CHECKPOINT_LOAD, f"{_PACKAGE}.load"))
+
+    def quiet_writer(module: Any) -> None:
+        def write_item(call: Call) -> Iterator[None]:
+            with _Running():  # it may be on a thread of its own, and calls `torch.save` per tensor
+                yield
+
+        observe(patches, module, "_write_item", write_item)  # torch 2.8 to 2.16
+
+    observe(patches, torch, "save", hook(names.CHECKPOINT_SAVE, "torch.save", file_at=1))
+    observe(patches, torch, "load", hook(names.CHECKPOINT_LOAD, "torch.load", file_at=0))
+    patches.when_imported(f"{_PACKAGE}.state_dict_saver", patch_saver)
+    patches.when_imported(f"{_PACKAGE}.state_dict_loader", patch_loader)
+    patches.when_imported(f"{_PACKAGE}.filesystem", quiet_writer)
+
+
+class _Running:
+    _local = threading.local()
+
+    @classmethod
+    def covers_this_thread(cls) -> bool:
+        return bool(getattr(cls._local, "depth", 0))
+
+    def __enter__(self) -> None:
+        self._local.depth = getattr(self._local, "depth", 0) + 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._local.depth -= 1

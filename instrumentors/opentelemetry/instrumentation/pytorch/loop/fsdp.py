@@ -1,0 +1,59 @@
+"""FSDP2: the root's forward pass, and which module a collective is for. Private: torch 2.8 to 2.16."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from opentelemetry.instrumentation.pytorch import origins
+from opentelemetry.instrumentation.pytorch.c10d.waits import device_wait
+from opentelemetry.instrumentation.pytorch.observing import Call, observe
+
+from torch_otel import names
+from torch_otel.patches import Patches
+from torch_otel.records import Phase
+from torch_otel.runtime import Runtime
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+
+
+def install(patches: Patches, runtime: Runtime) -> None:
+    entered: dict[int, Phase] = {}
+
+    def communicate(call: Call) -> Iterator[None]:
+        group = call.args[0]
+        name = group._module_fqn or type(group.modules[0]).__name__  # the root has no name
+        return origins.within(origins.Scope("fsdp", (names.FSDP_MODULE, name)))
+
+    def wait(call: Call) -> Iterator[None]:
+        return device_wait(runtime.recorder)
+
+    def root_pre_forward(call: Call) -> None:
+        state, steps = call.args[0], runtime.recorder.steps
+        if state._state_ctx.iter_forward_root is not None:
+            return
+        if (torch.is_grad_enabled() or steps.declared) and (phase := steps.enter("forward")):
+            entered[id(state)] = phase
+
+    def end_forward(call: Call) -> Iterator[None]:
+        yield
+        steps = runtime.recorder.steps
+        if phase := entered.pop(id(call.args[0]), None):
+            steps.leave(phase)
+        elif not torch.is_grad_enabled() and steps.phase is None:
+            steps.evaluation_ended()
+
+    def patch_groups(module: Any) -> None:
+        observe(patches, module.FSDPParamGroup, "unshard", communicate)
+        observe(patches, module.FSDPParamGroup, "post_backward", communicate)
+        observe(patches, module.FSDPParamGroup, "wait_for_unshard", wait)
+        observe(patches, module.FSDPParamGroup, "finalize_backward", wait)
+
+    def patch_state(module: Any) -> None:
+        observe(patches, module.FSDPState, "_root_pre_forward", root_pre_forward)
+        # Not `_post_forward`, which is bound into a module hook and so can't be patched late.
+        observe(patches, module.FSDPState, "_register_pre_backward_hook", end_forward)
+
+    patches.when_imported(f"{_PACKAGE}._fsdp_param_group", patch_groups)
+    patches.when_imported(f"{_PACKAGE}._fsdp_state", patch_state)

@@ -1,0 +1,72 @@
+"""Optimizer steps, from torch's global hooks, and the steps that a GradScaler skips."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from opentelemetry.instrumentation.pytorch.observing import Call, observe
+from torch.optim import optimizer as optim
+
+from torch_otel.guard import guarded
+from torch_otel.patches import Patches
+from torch_otel.runtime import Runtime
+
+_OPTIMIZER_FILE = optim.Optimizer.profile_hook_step.__code__.co_filename
+
+
+class _Local(threading.local):
+    scaling = False
+
+
+def install(patches: Patches, runtime: Runtime) -> None:
+    local = _Local()
+
+    @guarded
+    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not local.scaling:
+            runtime.recorder.steps.enter_optimizer(_depth())
+
+    @guarded
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not local.scaling:
+            runtime.recorder.steps.leave_optimizer(_depth(), id(optimizer))
+
+    def scaled_step(call: Call) -> Iterator[None]:
+        if local.scaling:
+            return
+        steps, depth = runtime.recorder.steps, _depth() + 1
+        steps.enter_optimizer(depth)
+        local.scaling = True
+        yield
+        local.scaling = False
+        if call.error is None:
+            steps.leave_optimizer(depth, id(call.argument(1, "optimizer")))
+
+    def construct(call: Call) -> Iterator[None]:
+        yield
+        runtime.recorder.steps.new_optimizer()
+
+    # Dynamo runs a hook that is disabled this way, and adds no graph break for it. The private
+    # form (torch 2.8 to 2.16) doesn't import Dynamo until an optimizer has.
+    patches.on_undo(optim.register_optimizer_step_pre_hook(torch._disable_dynamo(before)).remove)
+    patches.on_undo(optim.register_optimizer_step_post_hook(torch._disable_dynamo(after)).remove)
+    patches.applied.append("Optimizer.step hooks")
+    observe(patches, optim.Optimizer, "__init__", construct)
+    observe(patches, torch.amp.GradScaler, "step", scaled_step)
+
+
+def _depth() -> int:
+    """Optimizer steps on the stack. A counter would go wrong: one that raises has no post-hook."""
+    depth = 0
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_filename == _OPTIMIZER_FILE and code.co_name == "wrapper":
+            depth += 1
+        frame = frame.f_back
+    return depth

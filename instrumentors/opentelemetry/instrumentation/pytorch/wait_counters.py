@@ -1,0 +1,65 @@
+"""Torch's own wait counters, C++ and Python, read in process at each collection. torch 2.13+."""
+
+from __future__ import annotations
+
+import json
+
+import torch
+
+from torch_otel import guard, wait_counters
+from torch_otel.guard import guarded
+from torch_otel.patches import Patches
+from torch_otel.runtime import Runtime
+from torch_otel.wait_counters import Reading
+
+MOST_NAMES = 24
+"""Three series each. A quarter is kept for compilation, which starts after the rest."""
+_HANDLER = "wait_counter_values"
+
+
+def install(patches: Patches, runtime: Runtime) -> None:
+    c10d = getattr(torch._C, "_distributed_c10d", None)
+    if c10d is None or _HANDLER not in getattr(c10d, "_get_handler_names", list)():
+        patches.missing.append(_HANDLER)  # expected of older versions, so no warning
+        return
+
+    class Request(c10d._Request):  # type: ignore[name-defined,misc]
+        def body(self) -> str:
+            return ""
+
+        def params(self) -> dict[str, str]:
+            return {}
+
+    class Response(c10d._Response):  # type: ignore[name-defined,misc]
+        content = "{}"
+
+        def set_content(self, content: str, content_type: str) -> None:
+            self.content = content
+
+        def set_status(self, status: int) -> None:
+            """There is no HTTP reply to set it on."""
+
+    def values() -> dict[str, dict[str, int]]:
+        response = Response()
+        c10d._get_handler(_HANDLER)(Request(), response)
+        return json.loads(response.content) or {}
+
+    admitted: dict[str, bool] = {}
+
+    @guarded
+    def read() -> list[Reading]:
+        used = {name: v for name, v in values().items() if v["total_calls"] or v["active_count"]}
+        for name in sorted(used.keys() - admitted.keys(), key=lambda n: -used[n]["total_time_us"]):
+            room = MOST_NAMES if "compile" in name else MOST_NAMES * 3 // 4
+            admitted[name] = sum(admitted.values()) < room
+            if not admitted[name]:
+                guard.dropped["wait_counter_names"] += 1
+        return [
+            Reading(name, v["total_calls"], v["total_time_us"] / 1e6, v["active_count"])
+            for name, v in used.items()
+            if admitted[name]
+        ]
+
+    wait_counters.sources.append(read)
+    patches.on_undo(lambda: wait_counters.sources.remove(read))
+    patches.applied.append(_HANDLER)

@@ -1,0 +1,52 @@
+"""`torch-otel report`."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import sys
+from pathlib import Path
+
+from torch_otel.report import otlp, page, sources, summary, text
+from torch_otel.report.otlp import InputError
+
+
+def report(arguments: argparse.Namespace) -> int:
+    html = Path(arguments.html) if arguments.html else None
+    if html and html.is_file() and not _is_page(html):
+        raise InputError(f"{html}: --html would overwrite a file that is not a web page")
+    gc.disable()  # reading makes millions of objects and no cycles, and the process is short
+    try:
+        loaded = sources.load(
+            arguments.source, arguments.run, dict(arguments.header), arguments.lookback * 86_400
+        )
+        show(loaded, as_json=arguments.json, html=html)
+    finally:
+        gc.enable()
+    return 0
+
+
+def show(loaded: sources.Loaded, *, as_json: bool = False, html: Path | None = None) -> None:
+    try:
+        summarized = summary.summarize(loaded)
+        printed = json.dumps(summarized, indent=2) + "\n" if as_json else text.render(summarized)
+        drawn = page.render(summarized, loaded.run) if html else ""
+    except otlp.MALFORMED as error:
+        raise InputError(
+            f"run {loaded.run.run_id}: an attribute has the wrong type: {error!r}"
+        ) from None
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(printed.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+    if html:
+        try:
+            html.parent.mkdir(parents=True, exist_ok=True)
+            html.write_text(drawn, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"{html}: can't write the page: {error.strerror}") from None
+        print(f"\nThe same as a page: {html}", file=sys.stderr)
+
+
+def _is_page(path: Path) -> bool:
+    return path.suffix.lower() in (".html", ".htm") or path.stat().st_size == 0

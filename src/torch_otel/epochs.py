@@ -1,0 +1,66 @@
+"""Adds steps up into epochs."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from torch_otel import attributes, guard, names
+from torch_otel.limits import RateLimit
+from torch_otel.records import Epoch
+from torch_otel.totals import Totals
+from torch_otel.traces import Traces
+
+_MOST_LINKS = 100
+
+
+@dataclass
+class _Running:
+    epoch: Epoch
+    last_end: float = 0.0
+    steps: int = 0
+    items: Counter[str] = field(default_factory=Counter)
+    links: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=_MOST_LINKS))
+
+
+class Epochs:
+    def __init__(self, traces: Traces, totals: Totals) -> None:
+        self._traces, self._totals = traces, totals
+        self._running: _Running | None = None
+        self._limit = RateLimit(200, 1.0)  # `next(iter(loader))` makes an epoch of every step
+
+    @property
+    def current(self) -> Epoch | None:
+        return self._running.epoch if self._running else None
+
+    def add_step(
+        self, epoch: Epoch, end: float, items: dict[str, float], lane: tuple[int, int] | None
+    ) -> None:
+        if epoch is not self.current:
+            self.close()
+        running = self._running = self._running or _Running(epoch)
+        running.steps += 1
+        running.last_end = end
+        running.items.update(items)
+        if lane:
+            running.links.append(lane)
+
+    def close(self) -> None:
+        running, self._running = self._running, None
+        if running is None:
+            return
+        epoch, items = running.epoch, dict[str, float](running.items)
+        end = max(epoch.end, running.last_end)
+        self._totals.add_epoch(epoch.mode, items, end - epoch.start)
+        if not self._limit.allows():
+            guard.dropped["spans"] += 1
+            return
+        details = {
+            names.EPOCH_NUMBER: epoch.number,
+            names.EPOCH_STEPS: running.steps,
+            names.STEP_MODE: epoch.mode,
+            **attributes.of_items(
+                names.EPOCH_ITEMS, names.EPOCH_THROUGHPUT, items, end - epoch.start
+            ),
+        }
+        self._traces.standalone(names.EPOCH, epoch.start, end, details).links = list(running.links)

@@ -1,0 +1,1 @@
+"""Exporters and SDK set-up, for when the user brings none."""

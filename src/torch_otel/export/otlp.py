@@ -1,0 +1,217 @@
+"""The stock OTLP exporters, each behind a queue, so that a sick collector never holds up the job."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+from urllib.parse import urlsplit
+
+from opentelemetry import context
+from opentelemetry.sdk.metrics.export import MetricExporter, MetricExportResult, MetricsData
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from torch_otel import guard
+from torch_otel.guard import guarded
+
+_THREAD = "torch-otel-otlp"
+_SHUTDOWN_WAIT_S = 3.0
+_MOST_SPANS_QUEUED = 2048
+_MOST_SPANS_SENT = 512
+_senders: list[_Sender] = []
+_exit_deadline: float | None = None
+
+
+def endpoint(signal: str) -> str | None:
+    return _setting(signal, "ENDPOINT")
+
+
+def protocol(signal: str) -> str:
+    """gRPC, like the launcher, unless the setting or the endpoint says HTTP."""
+    address = endpoint(signal) or ""
+    looks_like_http = ":4318" in address or "/v1/" in address
+    chosen = (_setting(signal, "PROTOCOL") or ("http" if looks_like_http else "grpc")).lower()
+    return "grpc" if chosen == "grpc" else "http/protobuf"
+
+
+def printable_endpoint(signal: str) -> str:
+    """Without any password or query that it holds."""
+    address = endpoint(signal) or "localhost"
+    parts = urlsplit(address if "//" in address else f"//{address}")
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().lstrip("/")
+
+
+def stock_exporter(signal: str, **options: Any) -> Any:
+    transport = protocol(signal).partition("/")[0]
+    module, name = {
+        "traces": ("trace_exporter", "OTLPSpanExporter"),
+        "metrics": ("metric_exporter", "OTLPMetricExporter"),
+    }[signal]
+    package = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}")
+    return getattr(package, name)(**options)
+
+
+def start() -> None:
+    """Python 3.12 can't start a thread at exit, which may be when the first export comes."""
+    for sender in _senders:
+        sender.start()
+
+
+def drain(timeout: float) -> bool:
+    deadline = monotonic() + timeout
+    drained = [sender.drain(min(deadline, _exit_deadline or deadline)) for sender in _senders]
+    return all(drained)
+
+
+def begin_exit(timeout: float) -> None:
+    """From now on all waiting, ours and the providers', shares one deadline."""
+    global _exit_deadline
+    _exit_deadline = _exit_deadline or monotonic() + timeout
+
+
+def cancel_exit() -> None:
+    global _exit_deadline
+    _exit_deadline = None
+
+
+class _Sender:
+    def __init__(self, signal: str, most_queued: int) -> None:
+        self.exporter = stock_exporter(signal)
+        self._signal, self._most_queued = signal, most_queued
+        self._reset()
+        _senders.append(self)
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._queue: deque[Any] = deque()
+        self._changed = threading.Condition()
+        self._started = self._sending = self._failing = False
+
+    def start(self) -> None:
+        if self._pid != os.getpid():  # a connection can't be shared with the parent
+            self._inherited, self.exporter = self.exporter, stock_exporter(self._signal)
+            self._reset()
+        with self._changed:
+            if not self._started:
+                threading.Thread(target=self._run, name=_THREAD, daemon=True).start()
+                self._started = True
+
+    def put(self, items: Sequence[Any]) -> None:
+        self.start()
+        with self._changed:
+            self._queue.extend(items)
+            self._changed.notify_all()
+            # A healthy collector gets a moment to catch up with a burst. Only our threads wait.
+            self._changed.wait_for(self._may_go_on, 0 if _exit_deadline else 0.5)
+            while len(self._queue) > self._most_queued * (1 if self._failing else 8):
+                self._queue.popleft()
+                self._count_dropped(1)
+
+    def drain(self, deadline: float) -> bool:
+        if self._pid != os.getpid():
+            return True
+        with self._changed:
+            idle = self._changed.wait_for(
+                lambda: not self._queue and not self._sending, deadline - monotonic()
+            )
+            return idle and not self._failing
+
+    def _may_go_on(self) -> bool:
+        return self._failing or len(self._queue) <= self._most_queued
+
+    def _run(self) -> None:
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        most = _MOST_SPANS_SENT if self._signal == "traces" else 1
+        while True:
+            with self._changed:
+                self._sending = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._queue)
+                batch = [self._queue.popleft() for _ in range(min(most, len(self._queue)))]
+                self._sending = True
+            self._failing = not self._send(batch)
+            if self._failing:
+                self._count_dropped(len(batch))
+
+    @guarded
+    def _send(self, batch: list[Any]) -> bool:
+        result = self.exporter.export(batch if self._signal == "traces" else batch[0])
+        return bool(result.name == "SUCCESS")
+
+    def _count_dropped(self, count: int) -> None:
+        guard.dropped["spans" if self._signal == "traces" else "metric_exports"] += count
+
+
+def _shut_down() -> None:
+    begin_exit(_SHUTDOWN_WAIT_S)
+    drain(_SHUTDOWN_WAIT_S)
+
+
+class DetachedSpanExporter(SpanExporter):
+    def __init__(self) -> None:
+        self._sender = _Sender("traces", _MOST_SPANS_QUEUED)
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        self._sender.put(spans)
+        return SpanExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        return self._sender.drain(monotonic() + timeout_millis / 1000)
+
+    def shutdown(self) -> None:
+        _shut_down()
+
+
+class DetachedMetricExporter(MetricExporter):
+    def __init__(self) -> None:
+        self._sender = _Sender("metrics", 2)
+        stock = self._sender.exporter
+        super().__init__(stock._preferred_temporality, stock._preferred_aggregation)
+
+    def export(
+        self, metrics_data: MetricsData, timeout_millis: float = 10_000, **kwargs: Any
+    ) -> MetricExportResult:
+        self._sender.put([metrics_data])
+        return MetricExportResult.SUCCESS
+
+    def force_flush(self, timeout_millis: float = 10_000) -> bool:
+        return True  # the reader calls this after every export; `drain` is what waits
+
+    def shutdown(self, timeout_millis: float = 30_000, **kwargs: Any) -> None:
+        _shut_down()
+
+
+class RepeatFilter(logging.Filter):
+    """Thousands of ranks would each repeat an exporter's complaints for as long as the job runs."""
+
+    _EVERY_S = 600.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: dict[object, float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if "metric" in (record.name + message) and ("UNIMPLEMENTED" in message or "404" in message):
+            guard.warn_once(
+                "the OTLP endpoint takes no metrics, as with a lone Jaeger. "
+                "Set OTEL_METRICS_EXPORTER=none, or send to a Collector."
+            )
+            return False
+        if record.threadName != _THREAD:
+            return True  # the user's own exporter
+        if monotonic() - self._last.get(record.msg, -self._EVERY_S) < self._EVERY_S:
+            return False
+        self._last[record.msg] = monotonic()
+        return True
+
+
+def _setting(signal: str, name: str) -> str | None:
+    variables = (f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
+    return next(filter(None, (os.environ.get(v, "").strip() for v in variables)), None)

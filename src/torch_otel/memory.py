@@ -1,0 +1,78 @@
+"""Host memory, from Linux's /proc and cgroup files. Elsewhere there is none to report."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_otel import names
+from torch_otel.records import Attributes
+
+_NO_LIMIT = 1 << 60  # cgroup v1 writes "unlimited" as a huge number
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+
+
+class Reading(NamedTuple):
+    """Bytes by kind."""
+
+    usage: dict[str, int]
+    limit: dict[str, int]
+
+
+def read(device: Reading | None = None) -> Reading:
+    reading = Reading({**device.usage}, {**device.limit}) if device else Reading({}, {})
+    if statm := _text(Path("/proc/self/statm")):
+        page = os.sysconf("SC_PAGE_SIZE")
+        reading.usage["process"] = int(statm.split()[1]) * page
+        reading.limit["process"] = os.sysconf("SC_PHYS_PAGES") * page
+    for figures, path in zip(reading, cgroup_files(), strict=False):
+        if (text := _text(path)).isdecimal() and int(text) < _NO_LIMIT:
+            figures["container"] = int(text)
+    return reading
+
+
+def attributes(device: Reading | None = None) -> Attributes:
+    return {
+        f"{names.MEMORY}{side}.{kind}": size
+        for side, figures in read(device)._asdict().items()
+        for kind, size in figures.items()
+    }
+
+
+def ran_out(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
+        return True
+    return isinstance(error, RuntimeError) and any(s in str(error).lower() for s in _OUT_OF_MEMORY)
+
+
+@functools.cache
+def cgroup_files(
+    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> tuple[Path, ...]:
+    """The usage and limit files of the nearest cgroup with a limit, else of the nearest."""
+    found = []
+    for line in _text(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "":
+            top, files = mount, ("memory.current", "memory.max")
+        elif "memory" in controllers.split(","):
+            top, files = mount / "memory", ("memory.usage_in_bytes", "memory.limit_in_bytes")
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (own, *own.parents):  # Slurm sets the limit on the job, above the task
+            usage, limit = (top / folder / name for name in files)
+            if (text := _text(limit)).isdecimal() and int(text) < _NO_LIMIT:
+                return usage, limit
+            if text:
+                found.append((usage, limit))
+    return found[0] if found else ()
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

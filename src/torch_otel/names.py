@@ -1,0 +1,212 @@
+"""Every telemetry name, defined once. docs/telemetry.md is checked against this file."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+SCOPE = "opentelemetry.instrumentation.pytorch"
+FORMAT_VERSION = 1
+
+# Spans. Collectives are named after their operation, phases after the phase, lanes `rank N`.
+STEP = "step"
+SETUP = "setup"
+INTERVAL = "interval"
+EPOCH = "epoch"
+STALL = "stall"
+RANK_EXIT = "rank.exit"
+INIT_PROCESS_GROUP = "init_process_group"
+NEW_GROUP = "new_group"
+DDP_INIT = "ddp.init"
+CHECKPOINT_SAVE = "checkpoint.save"
+CHECKPOINT_LOAD = "checkpoint.load"
+PLAN = "torchrec.plan"
+PLAN_WAIT = "torchrec.plan.wait"
+ESTIMATE = "torchrec.estimate"
+PIPELINE_INIT = "torchrec.pipeline.init"
+MODEL_PARALLEL_INIT = "torchrec.model_parallel.init"
+TABLE_EVENT = "torchrec.table"
+
+PHASES = ("data", "forward", "backward", "optimizer")
+CAUSES = (*PHASES, "gc", "other")
+"""What a rank's own time in a step divides into."""
+
+# Identity
+RUN_ID = "pytorch.run.id"
+ATTEMPT_ID = "pytorch.attempt.id"
+RANK = "pytorch.rank"
+LOCAL_RANK = "pytorch.local_rank"
+WORLD_SIZE = "pytorch.world_size"
+HOST = "host.name"
+FORMAT = "torch_otel.format"
+ERROR_TYPE = "error.type"
+TORCH_VERSION = "pytorch.version"
+BACKEND_VERSION = "pytorch.backend.version"
+ACCELERATOR_VERSION = "pytorch.accelerator.version"
+DRIVER_VERSION = "pytorch.driver.version"
+EXIT_CODE = "pytorch.rank.exit_code"
+SPANS_OMITTED = "torch_otel.spans_omitted"
+
+# Steps
+STEP_NUMBER = "pytorch.step.number"
+STEP_GLOBAL = "pytorch.step.global"
+STEP_MODE = "pytorch.step.mode"
+STEP_PHASE = "pytorch.step.phase"
+STEP_ITEM = "pytorch.step.item"
+STEP_PARTIAL = "pytorch.step.partial"
+STEP_JOINED = "pytorch.step.joined"
+STEP_TIMING = "pytorch.step.timing"
+STEP_GAP = "pytorch.step.gap.duration"
+STEP_GC = "pytorch.step.gc.duration"
+STEP_COMMUNICATION = "pytorch.step.communication.duration"
+STEP_EXPOSED = "pytorch.step.communication.exposed.duration"
+STEP_ITEMS = "pytorch.step.items."
+STEP_THROUGHPUT = "pytorch.step.throughput."
+HISTORY = "pytorch.history."
+HISTORY_COLUMNS = ("step", "duration", "gap", "exposed", *CAUSES)
+MEMORY = "pytorch.memory."
+MEMORY_KIND = "pytorch.memory.kind"
+EPOCH_NUMBER = "pytorch.epoch.number"
+EPOCH_STEPS = "pytorch.epoch.steps"
+EPOCH_ITEMS = "pytorch.epoch.items."
+EPOCH_THROUGHPUT = "pytorch.epoch.throughput."
+CHECKPOINT_API = "pytorch.checkpoint.api"
+WAIT_COUNTER_NAME = "pytorch.wait_counter.name"
+
+# Collectives and groups
+OPERATION = "pytorch.collective.operation"
+GROUP = "pytorch.collective.group"
+GROUP_SIZE = "pytorch.collective.group_size"
+GROUP_RANKS = "pytorch.collective.group_ranks"
+MESH_DIMENSION = "pytorch.collective.mesh_dimension"
+BACKEND = "pytorch.collective.backend"
+TIMEOUT = "pytorch.collective.timeout"
+SEQUENCE = "pytorch.collective.sequence"
+SIZE = "pytorch.collective.size"
+DTYPE = "pytorch.collective.dtype"
+SPARSE = "pytorch.collective.sparse"
+TIMING = "pytorch.collective.timing"
+ORIGIN = "pytorch.collective.origin"
+BUS_BANDWIDTH = "pytorch.collective.bus_bandwidth"
+PEER = "pytorch.collective.peer"
+ROOT = "pytorch.collective.root"
+DDP_BUCKET = "pytorch.ddp.bucket.index"
+FSDP_MODULE = "pytorch.fsdp.module"
+DDP = "pytorch.ddp."
+DDP_CLASS = "pytorch.ddp.class"
+DDP_MODULE = "pytorch.ddp.module_name"
+
+# Stalls
+STALL_REASON = "pytorch.stall.reason"
+STALL_DURATION = "pytorch.stall.duration"
+STALL_GROUPS = "pytorch.stall.groups"
+STALL_IN_FLIGHT = "pytorch.stall.in_flight"
+STALL_HISTORY = "pytorch.stall.history"
+STACK = "code.stacktrace"
+
+# TorchRec
+PLAN_PREFIX = "torchrec.plan."
+PLAN_FINGERPRINT = "torchrec.plan.fingerprint"
+PLAN_ERROR_TYPE = "torchrec.plan.error_type"
+PLAN_TABLES_OMITTED = "torchrec.plan.tables_omitted"
+PLAN_TIER = "torchrec.plan.memory.tier"
+PLAN_STATISTIC = "torchrec.plan.memory.rank"
+TABLE_PREFIX = "torchrec.table."
+ESTIMATE_PREFIX = "torchrec.estimate."
+PIPELINE_PREFIX = "torchrec.pipeline."
+PIPELINE_CLASS = "torchrec.pipeline.class"
+PIPELINE_TYPE = "torchrec.pipeline.type"
+MODEL_PARALLEL_PREFIX = "torchrec.model_parallel."
+
+# Ourselves
+DROPPED_KIND = "torch_otel.dropped.kind"
+ERROR_PART = "torch_otel.errors.part"
+
+
+def lane(rank: int) -> str:
+    return f"rank {rank}"
+
+
+class Metric(NamedTuple):
+    name: str
+    kind: str
+    unit: str
+    description: str
+    buckets: tuple[float, ...] = ()
+
+
+METRICS: list[Metric] = []
+
+
+def _metric(name: str, kind: str, unit: str, description: str, *buckets: float) -> Metric:
+    METRICS.append(Metric(name, kind, unit, description, buckets))
+    return METRICS[-1]
+
+
+_SHORT = (0.00005, 0.0002, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 15, 120)
+_STEPS = (0.001, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 1, 2, 5, 15, 120)
+_LONG = (0.01, 0.1, 0.3, 1, 3, 10, 30, 60, 180, 600, 1800)
+
+COLLECTIVE_DURATION = _metric(
+    "pytorch.collective.duration", "histogram", "s", "Time from issue to completion", *_SHORT
+)
+COLLECTIVE_CALLS = _metric("pytorch.collective.calls", "counter", "{call}", "Operations issued")
+COLLECTIVE_IO = _metric("pytorch.collective.io", "counter", "By", "Size of the operations issued")
+COLLECTIVE_ERRORS = _metric(
+    "pytorch.collective.errors", "counter", "{error}", "Operations that failed"
+)
+COLLECTIVE_ACTIVE = _metric(
+    "pytorch.collective.active", "up-down counter", "{call}", "Operations in flight"
+)
+COLLECTIVE_OLDEST_AGE = _metric(
+    "pytorch.collective.oldest_age", "gauge", "s", "Age of the oldest operation in flight"
+)
+COLLECTIVE_LAST_SEQUENCE = _metric(
+    "pytorch.collective.last_sequence", "gauge", "{call}", "Sequence number last issued"
+)
+STEP_DURATION = _metric("pytorch.step.duration", "histogram", "s", "Step time", *_STEPS)
+GAP_DURATION = _metric(STEP_GAP, "histogram", "s", "Time between two steps", *_SHORT)
+PHASE_DURATION = _metric(
+    "pytorch.step.phase.duration", "histogram", "s", "A phase's total time in a step", *_SHORT
+)
+BUSY_DURATION = _metric(
+    "pytorch.step.busy.duration",
+    "gauge",
+    "s",
+    "Median time a recent step and its gap took, less waiting for communication",
+)
+GC_TIME = _metric("pytorch.step.gc.time", "counter", "s", "Garbage collection in steps")
+COMMUNICATION_TIME = _metric(
+    "pytorch.step.communication.time", "counter", "s", "Time in steps with a collective in flight"
+)
+EXPOSED_TIME = _metric(
+    "pytorch.step.communication.exposed.time", "counter", "s", "Of that, time not behind compute"
+)
+ITEMS = _metric("pytorch.step.items", "counter", "{item}", "Items this rank processed")
+THROUGHPUT = _metric("pytorch.step.throughput", "gauge", "{item}/s", "Rate in the last step")
+EPOCH_RATE = _metric("pytorch.epoch.throughput", "gauge", "{item}/s", "Rate in the last epoch")
+MEMORY_USAGE = _metric("pytorch.memory.usage", "gauge", "By", "Memory in use")
+MEMORY_LIMIT = _metric("pytorch.memory.limit", "gauge", "By", "Memory available")
+RANK_INFO = _metric(
+    "pytorch.rank.info", "gauge", "{rank}", "1 while the rank runs, 0 once it exits"
+)
+STALLED_FOR = _metric(STALL_DURATION, "gauge", "s", "Time since the rank last made progress")
+WAIT_CALLS = _metric("pytorch.wait_counter.calls", "counter", "{call}", "Waits begun")
+WAIT_TIME = _metric("pytorch.wait_counter.time", "counter", "s", "Time spent waiting")
+WAIT_ACTIVE = _metric("pytorch.wait_counter.active", "up-down counter", "{call}", "Waits under way")
+DDP_ITERATION = _metric(
+    DDP + "iteration", "gauge", "{iteration}", "The iteration, from 1, that DDP's gauges describe"
+)
+DDP_FORWARD = _metric(DDP + "forward_compute_time", "gauge", "s", "Forward compute")
+DDP_BACKWARD = _metric(DDP + "backward_compute_time", "gauge", "s", "Backward compute")
+DDP_COMMUNICATION = _metric(DDP + "backward_comm_time", "gauge", "s", "Gradient communication")
+DDP_OVERLAP = _metric(
+    DDP + "backward_compute_comm_overlap_time", "gauge", "s", "Communication during compute"
+)
+DDP_UNUSED = _metric(DDP + "unused_parameter_size", "gauge", "By", "Parameters with no gradient")
+DDP_REBUILT = _metric(DDP + "has_rebuilt_buckets", "gauge", "{flag}", "1 once buckets are rebuilt")
+DDP_BUCKETS = _metric(DDP + "num_buckets_reduced", "gauge", "{bucket}", "Buckets reduced")
+DDP_COMM_HOOK = _metric(DDP + "comm_hook", "gauge", "{flag}", "1, with the comm hook's name")
+PLAN_DURATION = _metric("torchrec.plan.duration", "histogram", "s", "Planning time", *_LONG)
+PLAN_MEMORY = _metric("torchrec.plan.memory", "gauge", "By", "Estimated memory of a rank")
+DROPPED = _metric("torch_otel.dropped", "counter", "{item}", "Telemetry left out at a limit")
+ERRORS = _metric("torch_otel.errors", "counter", "{error}", "Faults inside torch-otel")

@@ -1,0 +1,172 @@
+"""Our two threads: one reduces records and writes spans, the other flushes the providers.
+
+A flush can block for as long as a collector is silent, and the watchdog must not wait for it.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any
+
+from opentelemetry import context, metrics, trace
+
+from torch_otel import meters
+from torch_otel.guard import guarded
+from torch_otel.recorder import Recorder
+from torch_otel.records import Attributes, Failure
+from torch_otel.reducer import Reducer
+from torch_otel.spans import SpanWriter
+from torch_otel.totals import Point
+
+TICK_S = 0.5
+
+
+class Pump:
+    def __init__(
+        self,
+        recorder: Recorder,
+        tracer_provider: trace.TracerProvider | None,
+        meter_provider: metrics.MeterProvider | None,
+        metrics_every_s: float | None = None,
+    ) -> None:
+        self.writer = SpanWriter(tracer_provider)
+        self.reducer = Reducer(recorder, self.writer)
+        self._recorder = recorder
+        self._meter_provider = meter_provider
+        self._meters = meters.of(meter_provider or metrics.get_meter_provider())
+        self._meters.source = self._points
+        self._metrics_every_s = metrics_every_s
+        self._metrics_due_at = perf_counter() + (metrics_every_s or float("inf"))
+        self._turning = threading.RLock()
+        self._stopped = False
+        self._nudge = threading.Event()
+        # Half of the SDK's queue, which drops what doesn't fit. The rest is for the user's spans.
+        queue_size = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "").strip()
+        self._window = max(1, int(queue_size) // 2) if queue_size.isdecimal() else 1024
+        self._written = self._flushed = 0
+        self._flushes = threading.Condition()
+        self._requested = self._completed = 0
+        self._metrics_too = False
+        recorder.would_trace = self.reducer.traces.lane_context
+
+    def start(self) -> None:
+        for name, loop in (("torch-otel", self._reduce), ("torch-otel-flush", self._flush)):
+            threading.Thread(target=loop, name=name, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._nudge.set()
+        self._request_flush()
+
+    @guarded
+    def turn(self, *, everything: bool = False) -> None:
+        if not self._turning.acquire(timeout=2):  # a span processor of the user's is stuck
+            return
+        try:
+            stalled = not self.reducer.exited and self.reducer.turn(everything=everything)
+            if everything or stalled or not self._recorder.joining or self._recorder.steps.number:
+                self._record_histograms()
+            self._write_spans(urgent=stalled)
+        finally:
+            self._turning.release()
+        if stalled or perf_counter() >= self._metrics_due_at:
+            self._metrics_due_at = perf_counter() + (self._metrics_every_s or float("inf"))
+            self._request_flush(metrics_too=True)
+        elif self._written > self._flushed:
+            self._request_flush()
+
+    def exit(self, failure: Failure | None, notes: Attributes) -> None:
+        if self._turning.acquire(timeout=2):
+            try:
+                self.reducer.exit(failure, notes)
+            finally:
+                self._turning.release()
+
+    def drain(self, timeout: float, *, metrics_too: bool = True) -> bool:
+        """Export all that is finished. Gives up when one flush takes longer than `timeout`."""
+        self.turn(everything=True)
+        while True:
+            last = not self.reducer.traces.outbox
+            if not self._await_flush(
+                self._request_flush(metrics_too=metrics_too and last), timeout
+            ):
+                return False
+            if last:
+                return True
+            remaining = len(self.reducer.traces.outbox)
+            self.turn()
+            if len(self.reducer.traces.outbox) >= remaining and self._written == self._flushed:
+                return not remaining
+
+    def _reduce(self) -> None:
+        # Exporters that run on this thread must not be traced by other instrumentation.
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        while not self._stopped:
+            self._nudge.wait(TICK_S)
+            self._nudge.clear()
+            if not self._stopped:
+                self.turn()
+
+    @guarded
+    def _record_histograms(self) -> None:
+        identity, points = self._recorder.identity.attributes(), self._recorder.points
+        for metric, values, labels in self.reducer.totals.take_histogram_values():
+            self._meters.record(metric, values, {**labels, **identity})
+        while points:
+            metric, value, labels = points.popleft()
+            self._meters.record(metric, [value], {**labels, **identity})
+
+    @guarded
+    def _write_spans(self, *, urgent: bool) -> None:
+        outbox = self.reducer.traces.outbox
+        self.writer.read_clock()
+        while outbox and (urgent or self._written - self._flushed < self._window):
+            self._written += 1
+            self.writer.write(outbox.popleft())
+
+    def _points(self) -> Iterator[Point]:
+        self.turn()
+        recorder = self._recorder
+        if recorder.joining and not (self._written or recorder.steps.number):
+            return  # the run id may yet change, and would leave a set of dead series
+        identity = recorder.identity.attributes()
+        for metric, value, labels in self.reducer.points():
+            yield metric, value, {**labels, **identity}
+
+    def _request_flush(self, *, metrics_too: bool = False) -> int:
+        with self._flushes:
+            self._requested += 1
+            self._metrics_too |= metrics_too
+            self._flushes.notify_all()
+            return self._requested
+
+    def _await_flush(self, request: int, timeout: float) -> bool:
+        with self._flushes:
+            return self._flushes.wait_for(lambda: self._completed >= request, timeout)
+
+    def _flush(self) -> None:
+        while True:
+            with self._flushes:
+                self._flushes.wait_for(lambda: self._requested > self._completed)
+                request, metrics_too, self._metrics_too = self._requested, self._metrics_too, False
+            if self._stopped:
+                return
+            written = self._written
+            force_flush(self.writer.provider)
+            if metrics_too:
+                force_flush(self._meter_provider or metrics.get_meter_provider())
+            with self._flushes:
+                self._flushed, self._completed = written, request
+                self._flushes.notify_all()
+            if self.reducer.traces.outbox:
+                self._nudge.set()
+
+
+@guarded
+def force_flush(provider: Any) -> None:
+    # The class's method: the instance's may be ours, which waits for this thread.
+    if flush := getattr(type(provider), "force_flush", None):
+        flush(provider)

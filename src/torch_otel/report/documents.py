@@ -1,0 +1,100 @@
+"""JSON documents out of a file, one at a time, however it was saved or cut."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from torch_otel.report.otlp import InputError
+
+MOST_CHARACTERS = 128 * 2**20
+"""In a line, or in a file that is pretty-printed."""
+_SPACE = re.compile(r"[\s\ufeff\x00]*")
+_OTLP_START = '{"resource'
+
+
+def read(
+    path: Path, on_cut: Callable[[str], object], on_progress: Callable[[int], object]
+) -> Iterator[tuple[int, Any]]:
+    """Each document with its line number. `on_progress` gets the count of bytes read so far."""
+    number = 0
+    try:
+        with path.open("rb") as raw:
+            text = _decoded(raw)
+            while line := text.readline(MOST_CHARACTERS + 1):
+                number += 1
+                if len(line) > MOST_CHARACTERS:
+                    raise InputError(f"{path}:{number}: the line is longer than 128 MiB")
+                if not line.isascii():
+                    _check_text(path, number, line)
+                try:
+                    yield number, json.loads(line)
+                except json.JSONDecodeError:
+                    if not _SPACE.fullmatch(line):
+                        number = yield from _irregular(path, number, line, text, on_cut)
+                on_progress(raw.tell() if raw.seekable() else 0)
+    except EOFError:
+        on_cut(f"{path}: the compressed file is cut short after line {number}")
+    except RecursionError:
+        raise InputError(f"{path}:{number}: the JSON is nested too deeply") from None
+    except (OSError, zlib.error, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}:{max(number, 1)}: {cause}") from None
+
+
+def _decoded(raw: io.BufferedReader) -> IO[str]:
+    stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors="surrogateescape")
+
+
+def _check_text(path: Path, number: int, line: str) -> None:
+    # A kill may cut the last character in half.
+    if re.search("[\udc80-\udcff]", line if line.endswith("\n") else line[:-3]):
+        raise InputError(f"{path}:{number}: not UTF-8 text; OTLP must be JSON here, not protobuf")
+
+
+def _irregular(
+    path: Path, number: int, text: str, rest: IO[str], on_cut: Callable[[str], object]
+) -> Any:
+    """A line that is not one document: it has several, or part of one. Returns the last line read."""
+    decoder, position, read_rest = json.JSONDecoder(), 0, False
+    line, counted = number, 0
+    while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            document, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            last = len(text.rstrip("\x00\n\r\t "))
+            unfinished = error.pos >= last - 5 or error.msg.startswith("Unterminated")
+            if unfinished and not read_rest:
+                read_rest, more = True, rest.read(MOST_CHARACTERS + 1)
+                if text[position:last] in "{[" or error.pos >= last or not more.strip():
+                    if len(more) > MOST_CHARACTERS:
+                        raise InputError(
+                            f"{path}:{line}: an unfinished line, or pretty-printed JSON over 128 MiB"
+                        ) from None
+                    text += more
+                    continue
+            elif unfinished and _is_cut_line(text[position:last]):
+                on_cut(f"{path}:{line}: the last line is cut short, and was left out")
+                break
+            where = number + error.lineno - 1
+            begun = f", in the document begun on line {line}" if where != line else ""
+            raise InputError(
+                f"{path}:{where}: not JSON: {error.msg} (column {error.colno}){begun}"
+            ) from None
+        yield line, document
+    return number + text.rstrip("\n").count("\n")
+
+
+def _is_cut_line(text: str) -> bool:
+    start = text[:20].replace(" ", "")
+    return "\n" not in text and (start.startswith(_OTLP_START) or _OTLP_START.startswith(start))

@@ -1,0 +1,98 @@
+"""Our spans, out of OTLP JSON documents."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch_otel import names
+
+
+class InputError(Exception):
+    """Says what is wrong with the source, and where."""
+
+
+class Span(NamedTuple):
+    name: str
+    trace_id: str
+    span_id: str
+    parent_id: str
+    start: int
+    end: int
+    attributes: dict[str, Any]
+    error: str | None
+    """The status message, if it failed."""
+    events: list[Any]
+
+    @property
+    def seconds(self) -> float:
+        return max(self.end - self.start, 0) / 1e9
+
+
+MALFORMED = (
+    AttributeError,
+    TypeError,
+    ValueError,
+    KeyError,
+    IndexError,
+    OverflowError,
+    RecursionError,
+)
+_SIGNALS = {"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"}
+
+
+def spans(document: Any) -> Iterator[Span]:
+    """Raises one of `MALFORMED` where the document isn't OTLP."""
+    if isinstance(document, list):
+        for each in document:
+            yield from spans(each)
+        return
+    if not isinstance(document, dict):
+        raise ValueError(f"a JSON {type(document).__name__} where an object should be")
+    document = document.get("result", document)  # as Jaeger's API wraps it
+    if document and _SIGNALS.isdisjoint(document):
+        hint = "; for Jaeger's own format, give its URL instead" if "data" in document else ""
+        raise ValueError(f'an object with no "resourceSpans"{hint}')
+    for resource in document.get("resourceSpans") or ():
+        for scope in resource.get("scopeSpans") or ():
+            for span in scope.get("spans") or ():
+                found = attributes(span)
+                if names.RUN_ID in found and names.RANK in found:
+                    status = span.get("status")
+                    failed = status and status.get("code") in (2, "STATUS_CODE_ERROR")
+                    yield Span(
+                        str(span["name"]),
+                        span["traceId"],
+                        span["spanId"],
+                        span.get("parentSpanId") or "",
+                        int(span["startTimeUnixNano"]),
+                        int(span["endTimeUnixNano"]),
+                        found,
+                        str(status.get("message", "")) if failed else None,
+                        span.get("events") or [],
+                    )
+
+
+def attributes(holder: Any) -> dict[str, Any]:
+    found = {}
+    for pair in holder.get("attributes") or ():
+        value = pair.get("value") or {}
+        if "stringValue" in value:  # the two common cases, without a call
+            found[pair["key"]] = value["stringValue"]
+        elif "intValue" in value:
+            found[pair["key"]] = int(value["intValue"])
+        else:
+            found[pair["key"]] = _value(value)
+    return found
+
+
+def _value(value: dict[str, Any]) -> Any:
+    if "doubleValue" in value:
+        number = float(value["doubleValue"])
+        return number if math.isfinite(number) else 0.0
+    if "intValue" in value:
+        return int(value["intValue"])
+    if "arrayValue" in value:
+        return [_value(each) for each in value["arrayValue"].get("values") or ()]
+    return value.get("stringValue", value.get("boolValue"))

@@ -1,0 +1,46 @@
+"""Figures and ranks as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torch_otel import ranks
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if abs(value) >= 1:
+        return f"{value:.2f} s" if value < 100 else f"{value:.0f} s"
+    return f"{value * 1e3:.{0 if value >= 0.1 else 1 if value >= 0.001 else 2}f} ms"
+
+
+def size(value: float | None) -> str:
+    if value is None:
+        return "-"
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if abs(value) < 1024 or unit == "TiB":
+            break
+        value /= 1024
+    return f"{value:.{0 if unit == 'B' else 1}f} {unit}"
+
+
+def rank_list(numbers: Collection[int]) -> str:
+    text = ranks.pack(numbers).replace(",", ", ")
+    if len(text) > 80:
+        text = f"{text[:70].rpartition(',')[0]}, ... ({len(numbers)} in all)"
+    return f"rank{'' if len(numbers) == 1 else 's'} {text}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def first_line(text: str, most: int = 200) -> str:
+    line = next(iter(text.strip().splitlines()), "")
+    return line if len(line) <= most else line[: most - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """The job's text must not drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

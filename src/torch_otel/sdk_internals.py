@@ -1,0 +1,115 @@
+"""Every use of the OpenTelemetry SDK's private parts. They hold for 1.39 to 1.46.
+
+Each has a fallback, so a change in the SDK costs speed or a safeguard and nothing else.
+"""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.metrics import Histogram
+
+from torch_otel import guard
+from torch_otel.patches import Patches
+from torch_otel.records import Attributes
+
+_NO_SPAN = Context({"torch_otel": None})  # an empty one would be replaced by the current one
+_EXPORTER_MODULES = (
+    "opentelemetry.exporter.otlp.common.http",
+    "opentelemetry.exporter.otlp.proto.grpc.exporter",
+    "opentelemetry.exporter.otlp.proto.http.trace_exporter",
+    "opentelemetry.exporter.otlp.proto.http.metric_exporter",
+)
+
+
+def record_many(histogram: Histogram, values: Sequence[float], attributes: Attributes) -> None:
+    """`record` for each value. Nine tenths of that call is finding the series, so find it once."""
+    histogram.record(values[0], attributes, _NO_SPAN)
+    series = _find_series(histogram, attributes) if len(values) > 1 else None
+    if series is None:
+        for value in values[1:]:
+            histogram.record(value, attributes, _NO_SPAN)
+        return
+    measurement = SimpleNamespace()
+    for aggregation in series:
+        aggregate = aggregation.aggregate
+        for measurement.value in values[1:]:
+            aggregate(measurement, False)
+
+
+def _find_series(histogram: Any, attributes: Attributes) -> list[Any] | None:
+    """One plain bucket aggregation per reader and view, or None if it is any less simple."""
+    found = []
+    try:
+        for storage in histogram._measurement_consumer._reader_storages.values():
+            for match in storage._instrument_view_instrument_matches[histogram]:
+                (series,) = (
+                    aggregation
+                    for aggregation in list(match._attributes_aggregation.values())
+                    if aggregation._attributes == attributes
+                )
+                if type(series).__name__ != "_ExplicitBucketHistogramAggregation":
+                    return None
+                if getattr(match, "_reset_on_collect", False):
+                    return None
+                found.append(series)
+    except (AttributeError, KeyError, ValueError):
+        return None
+    return found
+
+
+def forget_points(instruments: Iterable[Any]) -> None:
+    """After a fork: the SDK restarts its reader, which would export the parent's points again."""
+    for instrument in instruments:
+        real = getattr(instrument, "_real_instrument", None) or instrument
+        consumer = getattr(real, "_measurement_consumer", None)
+        for storage in getattr(consumer, "_reader_storages", {}).values():
+            getattr(storage, "_instrument_view_instrument_matches", {}).pop(real, None)
+
+
+def event_limit(tracer: Any) -> int:
+    limit = getattr(getattr(tracer, "_span_limits", None), "max_events", None)
+    return 1 << 30 if limit is None else int(limit)
+
+
+def count_truncation(tracer: Any, attributes: Attributes) -> None:
+    """The SDK cuts at the user's limits without a word."""
+    limits = getattr(tracer, "_span_limits", None)
+    most, longest = (getattr(limits, f"max_span_attribute{n}", None) for n in ("s", "_length"))
+    cut = max(0, len(attributes) - most) if most is not None else 0
+    if longest is not None:
+        for value in attributes.values():
+            parts = value if isinstance(value, list | tuple) else [value]
+            cut += any(isinstance(part, str) and len(part) > longest for part in parts)
+    if cut:
+        guard.dropped["attributes"] += cut
+        guard.warn_once("the SDK's span limits (OTEL_*_LIMIT) cut attributes from a span of ours")
+
+
+def keep_off_global_random(patches: Patches) -> None:
+    """Retry jitter and exemplars draw from `random`, which would change the job's own draws."""
+    source = random.SystemRandom()
+
+    def redirect(module: Any) -> None:
+        if getattr(module, "random", None) is random:
+            patches.replace(module, "random", source)
+        if getattr(module, "randrange", None) == random.randrange:
+            patches.replace(module, "randrange", source.randrange)
+
+    for name in (
+        *_EXPORTER_MODULES,
+        "opentelemetry.sdk.metrics._internal.exemplar.exemplar_reservoir",
+    ):
+        patches.when_imported(name, redirect)
+
+
+def quiet_exporters(patches: Patches, keep: logging.Filter) -> None:
+    for name in _EXPORTER_MODULES:
+        logger = logging.getLogger(name)
+        logger.addFilter(keep)
+        patches.on_undo(lambda logger=logger: logger.removeFilter(keep))  # type: ignore[misc]

@@ -1,0 +1,97 @@
+"""Settings, from keywords first and `OTEL_PYTHON_TORCH_*` variables second."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch_otel.guard import logger
+
+PREFIX = "OTEL_PYTHON_TORCH_"
+RUNNER_NOTES = "_TORCH_OTEL_RUNNER_NOTES"
+
+
+class Settings(NamedTuple):
+    trace_first: int = 20
+    trace_every: int = 101
+    trace_ranks: int = 64
+    stall_timeout: float = 60
+    device_timing_every: int = 11
+    run_id: str | None = None
+    output_dir: str = "torch-otel-runs"
+    output_limit: float = 256
+    tap: str = "auto"
+
+    def schedules(self, number: int) -> bool:
+        """Whether step or interval `number` is due to be traced."""
+        every = self.trace_every
+        return number < self.trace_first or (every > 0 and number % every == 0)
+
+
+class _Rule(NamedTuple):
+    expected: str
+    types: tuple[type, ...]
+    parse: Callable[[Any], Any]
+    holds: Callable[[Any], bool]
+
+
+_COUNT = _Rule("a whole number, 0 or more", (int,), int, lambda n: n >= 0)
+_RULES = {
+    "trace_first": _COUNT,
+    "trace_every": _COUNT,
+    "trace_ranks": _Rule("a whole number, 1 or more", (int,), int, lambda n: n >= 1),
+    "stall_timeout": _Rule("seconds, 0 or more", (int, float), float, lambda s: 0 <= s < math.inf),
+    "device_timing_every": _COUNT,
+    "run_id": _Rule("1 to 200 characters", (str,), str.strip, lambda s: 0 < len(s) <= 200),
+    "output_dir": _Rule("a folder's path", (str, os.PathLike), os.fspath, bool),
+    "output_limit": _Rule("megabytes, above 0", (int, float), float, lambda n: 0 < n < math.inf),
+    "tap": _Rule(
+        "auto, hooks or dispatcher",
+        (str,),
+        lambda s: s.strip().lower(),
+        lambda s: s in ("auto", "hooks", "dispatcher"),
+    ),
+}
+_warned: set[tuple[str, str]] = set()
+
+
+def load(keywords: Mapping[str, object] | None = None) -> Settings:
+    """A bad keyword raises. A bad variable warns, since the job must still start."""
+    values = {name: _keyword(name, v) for name, v in (keywords or {}).items() if v is not None}
+    for name, rule in _RULES.items():
+        variable = PREFIX + name.upper()
+        text = os.environ.get(variable, "").strip()
+        if name in values or not text:
+            continue
+        try:
+            values[name] = _parse(rule, text)
+        except ValueError:
+            if (variable, text) not in _warned:
+                _warned.add((variable, text))
+                default = Settings._field_defaults[name]
+                logger.warning(
+                    "%s=%r is not %s; using the default, %s", variable, text, rule.expected, default
+                )
+    return Settings(**values)
+
+
+def _keyword(name: str, value: object) -> Any:
+    if name not in _RULES:
+        raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(_RULES)}")
+    rule = _RULES[name]
+    problem = f"{name} must be {rule.expected}, not {value!r}"
+    if isinstance(value, bool) or not isinstance(value, rule.types):
+        raise TypeError(problem)
+    try:
+        return _parse(rule, value)
+    except ValueError:
+        raise ValueError(problem) from None
+
+
+def _parse(rule: _Rule, raw: object) -> Any:
+    value = rule.parse(raw)
+    if not rule.holds(value):
+        raise ValueError(raw)
+    return value
