@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +15,7 @@ from torch_otel import names, sdk_internals
 from torch_otel.guard import guarded
 from torch_otel.names import Metric
 from torch_otel.records import Attributes
-from torch_otel.totals import Point
+from torch_otel.totals import Labels, Point
 from torch_otel.version import __version__
 
 
@@ -22,7 +23,8 @@ class Meters:
     """An observable instrument can't be removed, so each provider has one set, with a source."""
 
     def __init__(self, provider: MeterProvider) -> None:
-        self.source: Callable[[], Iterable[Point] | None] = tuple
+        self._source: Callable[[], Iterable[Point]] = tuple
+        self._earlier: deque[list[Point]] = deque(maxlen=8)
         self._observations: dict[Metric, list[Observation]] = {}
         self._instruments: dict[Metric, Any] = {}
         meter = provider.get_meter(names.SCOPE, __version__)
@@ -42,11 +44,17 @@ class Meters:
                     name, unit, description, explicit_bucket_boundaries_advisory=buckets
                 )
 
+    def follow(self, source: Callable[[], Iterable[Point]]) -> None:
+        """The counters of an earlier `instrument()` keep their last values, as its histograms do."""
+        self._earlier.append([point for point in self._source() if point[0].kind == "counter"])
+        self._source = source
+
     def record(self, metric: Metric, values: Sequence[float], attributes: Attributes) -> None:
         sdk_internals.record_many(self._instruments[metric], values, attributes)
 
     def forget(self) -> None:
-        self.source, self._observations = tuple, {}
+        self._source, self._observations = tuple, {}
+        self._earlier.clear()
         sdk_internals.forget_points(self._instruments.values())
 
     def _observe(self, metric: Metric, options: CallbackOptions) -> list[Observation]:
@@ -56,9 +64,12 @@ class Meters:
 
     @guarded
     def _collect(self) -> dict[Metric, list[Observation]]:
+        sums: dict[tuple[Metric, Labels], float] = defaultdict(int)
+        for metric, value, attributes in itertools.chain(*self._earlier, self._source()):
+            sums[metric, tuple(attributes.items())] += value
         observations = defaultdict(list)
-        for metric, value, attributes in self.source() or ():
-            observations[metric].append(Observation(value, attributes))
+        for (metric, labels), value in sums.items():
+            observations[metric].append(Observation(value, dict(labels)))
         return observations
 
 

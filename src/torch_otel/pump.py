@@ -37,7 +37,7 @@ class Pump:
         self._recorder = recorder
         self._meter_provider = meter_provider
         self._meters = meters.of(meter_provider or metrics.get_meter_provider())
-        self._meters.source = self._points
+        self._meters.follow(self._points)
         self._metrics_every_s = metrics_every_s
         self._metrics_due_at = perf_counter() + (metrics_every_s or float("inf"))
         self._turning = threading.RLock()

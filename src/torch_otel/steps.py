@@ -77,7 +77,7 @@ class Steps:
         if not fetch.opening:
             self.feeds.arrived(feed, samples, under_no_grad=under_no_grad and own)
             self._end_epoch_if_spent(feed)
-        if not own or (self.phase and self.phase.name == "data"):
+        if not own:
             self._clock.release(*fetch.marks)
             return
         if samples is not None:
@@ -95,17 +95,16 @@ class Steps:
             if self.phase.name != "optimizer":
                 return None
             self._discard_phase()
+        self._recorder.wake()
         now, mark = perf_counter(), self._clock.mark()
-        if name != "data":
-            self._begin_work(name, now)
+        self._begin_work(name, now)
         if name == "backward":
             self.open.passes += 1
             if not self.open.saw_forward:
-                self._infer_forward(now, mark)
-        self.open.saw_forward = name == "forward" or (self.open.saw_forward and name == "data")
+                self._infer("forward", now, mark)  # a plain model has no hook of ours
+        self.open.saw_forward = name == "forward"
         self.phase, self._phase_mark = Phase(name, now), mark
-        if name == "backward" or self._recorder.awake:
-            self._recorder.add(self.phase)
+        self._recorder.add(self.phase)
         return self.phase
 
     def leave(self, phase: Phase, error: BaseException | None = None) -> None:
@@ -134,12 +133,17 @@ class Steps:
         self._optimizer_depth = depth
 
     def leave_optimizer(self, depth: int, optimizer: Hashable) -> None:
-        self._optimizer_depth = depth - 1
+        self._optimizer_depth, self.has_optimizer = depth - 1, True
         if depth > 1 or (self.explicit and not self.declared):
             return
         self.open.optimizers.add(optimizer)
         if self.phase and self.phase.name == "optimizer":
             self.leave(self.phase)
+        elif self.phase is None:  # compiled, so we didn't see it begin
+            now, mark = perf_counter(), self._clock.mark()
+            self._begin_work("optimizer", now)
+            self._infer("optimizer", now, mark)
+            self._free(now, mark)
         if self.phase is None:
             self._end_detected()
 
@@ -240,8 +244,6 @@ class Steps:
     def _begin_work(self, name: str, now: float) -> None:
         self._recorder.training_thread = threading.get_ident()
         step, waits = self.open, self.feeds.waits(self._floor)
-        if not self._recorder.awake and name == "backward":
-            self._recorder.wake()
         step.feed = step.feed or self.feeds.source()
         if step.start is None:
             if waits:
@@ -262,14 +264,14 @@ class Steps:
         for fetch in waits:
             phase = Phase("data", fetch.start, fetch.end)
             self._clock.time(phase, *fetch.marks)
-            self._recorder.inbox.append(phase)
+            self._recorder.add(phase)
             if fetch.end > self._free_since:
                 self._free(fetch.end, self._share(fetch.marks[1]))
         self.feeds.forget_waits()
 
-    def _infer_forward(self, now: float, mark: Mark | None) -> None:
-        """A plain model has no hook of ours: its forward is what came between data and backward."""
-        phase = Phase("forward", self._free_since, now)
+    def _infer(self, name: str, now: float, mark: Mark | None) -> None:
+        """A phase whose start we can't see is all that came since the last known work."""
+        phase = Phase(name, self._free_since, now)
         self._clock.time(phase, self._free_mark, mark)
         self._recorder.add(phase)
 

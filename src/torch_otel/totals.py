@@ -6,13 +6,14 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch_otel import guard, names
 from torch_otel.figures import Figures
 from torch_otel.names import Metric
 from torch_otel.records import Attributes, Collective
 
-Labels = tuple[tuple[str, object], ...]
+Labels = tuple[tuple[str, Any], ...]
 Point = tuple[Metric, float, Attributes]
 
 MOST_GROUP_LABELS = 16

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from opentelemetry.instrumentation.pytorch.observing import Call, observe
+from opentelemetry.instrumentation.pytorch.observing import Call, observe, skip_frame
 from torch.optim import optimizer as optim
 
 from torch_otel.guard import guarded
@@ -27,14 +27,14 @@ def install(patches: Patches, runtime: Runtime) -> None:
     local = _Local()
 
     @guarded
-    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+    def before() -> None:
         if not local.scaling:
             runtime.recorder.steps.enter_optimizer(_depth())
 
     @guarded
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not local.scaling:
-            runtime.recorder.steps.leave_optimizer(_depth(), id(optimizer))
+            runtime.recorder.steps.leave_optimizer(max(_depth(), 1), id(optimizer))
 
     def scaled_step(call: Call) -> Iterator[None]:
         if local.scaling:
@@ -51,10 +51,18 @@ def install(patches: Patches, runtime: Runtime) -> None:
         yield
         runtime.recorder.steps.new_optimizer()
 
-    # Dynamo runs a hook that is disabled this way, and adds no graph break for it. The private
-    # form (torch 2.8 to 2.16) doesn't import Dynamo until an optimizer has.
-    patches.on_undo(optim.register_optimizer_step_pre_hook(torch._disable_dynamo(before)).remove)
-    patches.on_undo(optim.register_optimizer_step_post_hook(torch._disable_dynamo(after)).remove)
+    # A compiled optimizer keeps its graphs and breaks if Dynamo traces through the pre-hook, which
+    # then doesn't run, and steps out for the post-hook. Every optimizer imports Dynamo.
+    @skip_frame
+    def pre_hook(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            before()
+
+    def add_post_hook(dynamo: Any) -> None:
+        patches.on_undo(optim.register_optimizer_step_post_hook(dynamo.disable(after)).remove)
+
+    patches.on_undo(optim.register_optimizer_step_pre_hook(pre_hook).remove)
+    patches.when_imported("torch._dynamo", add_post_hook)
     patches.applied.append("Optimizer.step hooks")
     observe(patches, optim.Optimizer, "__init__", construct)
     observe(patches, torch.amp.GradScaler, "step", scaled_step)
