@@ -7,7 +7,9 @@ import torch_otel
 from tests.support.launching import Job
 from tests.support.recording import Recording
 
-settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, max_examples=100, deadline=None, database=None
+)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -16,7 +16,9 @@ DELAY = 0.2
 @pytest.fixture(scope="module")
 def slow_data(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("data"))
-    return job.launch("ddp_job.py", "--fault", "data", "--delay", DELAY, OTEL_SERVICE_NAME="main").wait()
+    return job.launch(
+        "ddp_job.py", "--fault", "data", "--delay", DELAY, OTEL_SERVICE_NAME="main"
+    ).wait()
 
 
 def test_the_digest_is_as_without_us(slow_data, job):
@@ -63,14 +65,20 @@ def test_the_delay_is_in_rank_ones_data_phase_alone(slow_data):
     assert typical("data", 0) < DELAY / 2 < typical("backward", 0)
     waiting, late = (slow_data.telemetry.steps(rank)[6] for rank in (0, 1))
     assert late["step.communication.exposed.duration"] < DELAY / 2
-    assert DELAY / 2 < waiting["step.communication.exposed.duration"] <= waiting["step.communication.duration"]
+    assert (
+        DELAY / 2
+        < waiting["step.communication.exposed.duration"]
+        <= waiting["step.communication.duration"]
+    )
     assert verdicts(slow_data.out) == [("straggler", [1], "data")]
 
 
 def test_everything_carries_the_run_and_rank(slow_data):
     (folder,) = slow_data.out.iterdir()
     everything = [*slow_data.telemetry.spans, *slow_data.telemetry.points]
-    identities = {(each.attributes["pytorch.run.id"], each.attributes["pytorch.rank"]) for each in everything}
+    identities = {
+        (each.attributes["pytorch.run.id"], each.attributes["pytorch.rank"]) for each in everything
+    }
     assert identities == {(folder.name, 0), (folder.name, 1)}
     assert re.findall("torch-otel: .*", slow_data.output) == [
         f"torch-otel: telemetry goes to {folder} (service main, run {folder.name})"
@@ -81,21 +89,30 @@ def test_files_are_standard_otlp_json_with_a_set_per_rank(slow_data):
     paths = list(slow_data.out.glob("*/*"))
     assert len(paths) == 4
     for path in paths:
-        message = ExportTraceServiceRequest if ".traces." in path.name else ExportMetricsServiceRequest
+        message = (
+            ExportTraceServiceRequest if ".traces." in path.name else ExportMetricsServiceRequest
+        )
         for line in path.read_text().splitlines():
             assert ParseDict(json.loads(line), message()).ByteSize()
-    assert all(re.fullmatch("[0-9a-f]{32} [0-9a-f]{16}", f"{s.trace} {s.id}") for s in slow_data.telemetry.spans)
+    assert all(
+        re.fullmatch("[0-9a-f]{32} [0-9a-f]{16}", f"{s.trace} {s.id}")
+        for s in slow_data.telemetry.spans
+    )
 
 
 def test_a_ddp_rank_stays_within_300_prometheus_series(slow_data):
-    points = [point for point in slow_data.telemetry.points if point.attributes["pytorch.rank"] == 0]
+    points = [
+        point for point in slow_data.telemetry.points if point.attributes["pytorch.rank"] == 0
+    ]
     assert 100 < sum(len(point.buckets) + 2 if point.buckets else 1 for point in points) <= 300
 
 
 def test_two_launches_never_mix_even_under_one_run_id(slow_data, job):
     run_id = slow_data.telemetry.spans[0]["run.id"]
     second = job.launch("ddp_job.py", run_id=run_id, trace_ranks=1, trace_first=2).wait().telemetry
-    assert not {span.trace for span in second.spans} & {span.trace for span in slow_data.telemetry.spans}
+    assert not {span.trace for span in second.spans} & {
+        span.trace for span in slow_data.telemetry.spans
+    }
     assert second.spans[0]["attempt.id"] != run_id
 
     second.assert_whole()  # and with one rank to a trace, a step is two traces that link to each other

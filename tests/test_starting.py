@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import torch_otel
-from tests.support.launching import JOBS, LAUNCHER, SCRIPTS, TO_FILES, Job, free_port, torchrun, verdicts
+from tests.support.launching import (
+    JOBS,
+    LAUNCHER,
+    SCRIPTS,
+    TO_FILES,
+    Job,
+    free_port,
+    torchrun,
+    verdicts,
+)
 from tests.support.launching import report as report_on
 
 API_JOB = JOBS / "api_job.py"
@@ -31,7 +40,9 @@ def test_a_single_process_starts_no_thread_until_it_trains(job):
 
 
 def test_instrument_under_the_launcher_records_once(job):
-    job.start(LAUNCHER, "--torch_trace_first", 2, sys.executable, API_JOB, "alone", **TO_FILES).wait()
+    job.start(
+        LAUNCHER, "--torch_trace_first", 2, sys.executable, API_JOB, "alone", **TO_FILES
+    ).wait()
     assert len(job.telemetry.named("step")) == 2
     assert job.telemetry.count("pytorch.step.duration") == 3
 
@@ -50,7 +61,13 @@ def test_the_launcher_imports_neither_torch_nor_our_machinery(job):
 def test_instrument_works_before_torch_is_imported_and_parts_can_be_disabled(job):
     code = f"import runpy, torch_otel; torch_otel.instrument(); runpy.run_path('{JOBS / 'ddp_job.py'}', run_name='__main__')"
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 1, "RANK": 0}
-    job.start(sys.executable, "-c", code, OTEL_PYTHON_DISABLED_INSTRUMENTATIONS="pytorch_ddp, torchrec", **world)
+    job.start(
+        sys.executable,
+        "-c",
+        code,
+        OTEL_PYTHON_DISABLED_INSTRUMENTATIONS="pytorch_ddp, torchrec",
+        **world,
+    )
     telemetry = job.wait().telemetry
     assert (len(telemetry.named("step")), len(telemetry.named("all_reduce"))) == (12, 12)
     assert telemetry.named("ddp.init") == []
@@ -63,12 +80,25 @@ def test_uninstrument_restores_everything(record, tap):
     from torch.optim import optimizer
 
     def snapshot():
-        modules = [m for name, m in list(sys.modules.items()) if name.startswith("torch") and "otel" not in name]
+        modules = [
+            m
+            for name, m in list(sys.modules.items())
+            if name.startswith("torch") and "otel" not in name
+        ]
         spaces = [vars(module) for module in modules if type(module) is type(sys)]
         spaces += [vars(c) for s in spaces for c in list(s.values()) if issubclass(type(c), type)]
-        hooks = [*optimizer._global_optimizer_pre_hooks, *optimizer._global_optimizer_post_hooks, *gc.callbacks]
+        hooks = [
+            *optimizer._global_optimizer_pre_hooks,
+            *optimizer._global_optimizer_post_hooks,
+            *gc.callbacks,
+        ]
         kernels = torch._C._dispatch_get_registrations_for_dispatch_key("BackendSelect")
-        functions = {(id(s) if type(s) is dict else s.get("__module__"), k, id(v)) for s in spaces for k, v in s.items() if type(v) is type(snapshot)}
+        functions = {
+            (id(s) if type(s) is dict else s.get("__module__"), k, id(v))
+            for s in spaces
+            for k, v in s.items()
+            if type(v) is type(snapshot)
+        }
         return functions, hooks, sorted(kernels)
 
     before = snapshot()
@@ -117,7 +147,15 @@ def test_two_agents_as_two_nodes_give_one_trace_per_step_and_one_report(tmp_path
     with nodes[0], nodes[1]:
         for index, node in enumerate(nodes):
             node.out = shared
-            agent = [SCRIPTS / "torchrun", "--nnodes", 2, "--node-rank", index, "--master-port", port]
+            agent = [
+                SCRIPTS / "torchrun",
+                "--nnodes",
+                2,
+                "--node-rank",
+                index,
+                "--master-port",
+                port,
+            ]
             node.start(SCRIPTS / "torch-otel", "run", "--", *agent, JOBS / "ddp_job.py")
         assert ["Step time" in node.wait().output for node in nodes] == [True, False]
     telemetry = nodes[0].telemetry

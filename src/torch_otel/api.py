@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import numbers
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch_otel import session, settings
+from torch_otel import patches, session, settings
 from torch_otel.guard import guarded, warn_once
 
 if TYPE_CHECKING:
@@ -70,6 +71,9 @@ def uninstrument() -> None:
 
 
 def attach(options: dict[str, Any]) -> None:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        patches.note_script(frame.f_globals)
     disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().split(",")
     for name, instrumentor in instrumentors().items():
         wanted = {name, "*"}.isdisjoint(map(str.strip, disabled))

@@ -14,6 +14,7 @@ from torch_otel.guard import guarded, report_fault, warn_once
 
 Function = Callable[..., Any]
 _ABSENT = object()
+_scripts: list[dict[str, Any]] = []
 
 
 class Patches:
@@ -84,9 +85,18 @@ def _run(undo: Callable[[], object]) -> None:
 
 
 def _rebind(name: str, old: object, new: object) -> None:
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Not getattr or vars: a lazy module would answer them by importing.
-            namespace = ModuleType.__getattribute__(module, "__dict__")
-            if namespace.get(name) is old:
-                namespace[name] = new
+    # Not getattr or vars: a lazy module would answer them by importing.
+    namespaces = [
+        ModuleType.__getattribute__(module, "__dict__")
+        for module in list(sys.modules.values())
+        if issubclass(type(module), ModuleType)
+    ]
+    for namespace in (*namespaces, *_scripts):
+        if namespace.get(name) is old:
+            namespace[name] = new
+
+
+def note_script(namespace: dict[str, Any]) -> None:
+    """In a spawned process, a script's functions have globals that belong to no module."""
+    if namespace.get("__name__") == "__mp_main__":
+        _scripts[:] = [namespace]

@@ -10,7 +10,9 @@ PARAMETER_BYTES = 4 * (8 * 300 + 300 + 300 * 300 + 300)
 
 @pytest.fixture(scope="module")
 def scenarios(tap, tmp_path_factory):
-    return Job(tmp_path_factory.mktemp(tap)).ranks("ddp_scenarios.py", launcher=False, tap=tap).wait()
+    return (
+        Job(tmp_path_factory.mktemp(tap)).ranks("ddp_scenarios.py", launcher=False, tap=tap).wait()
+    )
 
 
 @pytest.mark.parametrize("name", FEATURES)
@@ -23,8 +25,14 @@ def test_features_keep_their_weights_and_one_step_count(scenarios, name):
 
 def test_the_constructor_of_a_subclass_gives_one_typed_span(scenarios):
     span = scenarios.read("statistics").one("ddp.init", rank=1)
-    assert (span["ddp.class"], span["ddp.module_name"], span["ddp.world_size"]) == ("Subclass", "Net", 2)
-    assert span["ddp.total_parameter_size_bytes"] == sum(span["ddp.bucket_sizes"]) == PARAMETER_BYTES
+    assert (span["ddp.class"], span["ddp.module_name"], span["ddp.world_size"]) == (
+        "Subclass",
+        "Net",
+        2,
+    )
+    assert (
+        span["ddp.total_parameter_size_bytes"] == sum(span["ddp.bucket_sizes"]) == PARAMETER_BYTES
+    )
     assert span["ddp.find_unused_parameters"] is False
     assert span["ddp.dtypes"] == ["float"]
 
@@ -53,14 +61,25 @@ def test_statistics_become_metrics(record, lone_world):
     telemetry, data = recording.finish(), torch_otel.ddp_logging_data(torch.compile(model))
     assert telemetry.total("pytorch.ddp.iteration") == data.iteration == 2
     assert telemetry.total("pytorch.ddp.unused_parameter_size") == 100
-    for name in ("forward_compute", "backward_compute", "backward_comm", "backward_compute_comm_overlap"):
+    for name in (
+        "forward_compute",
+        "backward_compute",
+        "backward_comm",
+        "backward_compute_comm_overlap",
+    ):
         assert telemetry.total(f"pytorch.ddp.{name}_time") == getattr(data, f"{name}_time") < 5
-    assert "ALLREDUCE" in telemetry.metric("pytorch.ddp.comm_hook")[0].attributes["pytorch.ddp.comm_hook"]
+    assert (
+        "ALLREDUCE"
+        in telemetry.metric("pytorch.ddp.comm_hook")[0].attributes["pytorch.ddp.comm_hook"]
+    )
 
 
 def test_an_application_gets_the_same_data(scenarios):
     data = scenarios.results("logging_data")[0]
-    assert (data["has_rebuilt_buckets"], sum(data["rebuilt_bucket_sizes"])) == (True, PARAMETER_BYTES)
+    assert (data["has_rebuilt_buckets"], sum(data["rebuilt_bucket_sizes"])) == (
+        True,
+        PARAMETER_BYTES,
+    )
     with pytest.raises(TypeError, match="not Linear"):
         torch_otel.ddp_logging_data(torch.nn.Linear(1, 1))
 
@@ -68,7 +87,9 @@ def test_an_application_gets_the_same_data(scenarios):
 def test_buckets_carry_their_index(scenarios):
     calls = scenarios.read("statistics").named("all_reduce", rank=0, step=3)
     assert [call["ddp.bucket.index"] for call in calls] == list(range(len(calls)))
-    assert [call["size"] for call in calls] == scenarios.results("logging_data")[0]["rebuilt_bucket_sizes"]
+    assert [call["size"] for call in calls] == scenarios.results("logging_data")[0][
+        "rebuilt_bucket_sizes"
+    ]
     assert len(calls) > 1
 
 
@@ -97,4 +118,6 @@ def test_fsdp_collectives_name_their_module_and_mesh_dimension(scenarios):
     for name in ("all_gather", "reduce_scatter"):
         calls = telemetry.named(name, step=2, origin="fsdp")
         assert {call["fsdp.module"] for call in calls} == {"first", "FSDPNet"}
-    assert {p.attributes["pytorch.collective.group"] for p in telemetry.metric("pytorch.collective.io")} == {"shard"}
+    assert {
+        p.attributes["pytorch.collective.group"] for p in telemetry.metric("pytorch.collective.io")
+    } == {"shard"}

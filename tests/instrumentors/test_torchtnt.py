@@ -64,7 +64,9 @@ def test_loops_with_no_optimizer_have_steps_and_an_epoch(record, mode):
 
 def test_in_fit_evaluation_is_between_steps(record):
     recording = record()
-    framework.fit(EveryLoop(), SlowLoader(), SlowLoader(), max_epochs=EPOCHS, evaluate_every_n_steps=3)
+    framework.fit(
+        EveryLoop(), SlowLoader(), SlowLoader(), max_epochs=EPOCHS, evaluate_every_n_steps=3
+    )
     telemetry = recording.finish()
     assert telemetry.total("pytorch.step.items") == EPOCHS * STEPS * BATCH
     assert [epoch["epoch.steps"] for epoch in telemetry.named("epoch")] == [STEPS] * EPOCHS

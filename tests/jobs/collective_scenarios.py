@@ -104,7 +104,9 @@ def abandoned(rank):
 
 def timeout(rank):
     group = dist.new_group(timeout=timedelta(seconds=2))
-    return _error_of(lambda: dist.all_reduce(ones(1), group=group)) if rank == 0 else time.sleep(2.5)
+    return (
+        _error_of(lambda: dist.all_reduce(ones(1), group=group)) if rank == 0 else time.sleep(2.5)
+    )
 
 
 def wait_timeout(rank):
@@ -162,5 +164,13 @@ def _error_of(call):
 
 if __name__ == "__main__":
     compared = [objects, abandoned, timeout, wait_timeout, rejected, threads, groups]
-    rest = [variants, uneven_all_to_all, not_traffic, completion, no_future, outlives_its_step, mesh]
+    rest = [
+        variants,
+        uneven_all_to_all,
+        not_traffic,
+        completion,
+        no_future,
+        outlives_its_step,
+        mesh,
+    ]
     run_all(compared + rest, also_bare=compared)

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -51,7 +52,9 @@ def weights(model):
 
 def statistics(rank):
     model = Subclass(Net())
-    result = train(model, rank, 5, before=lambda step: setattr(model.module, "delay", 0.3 * (step == 2)))
+    result = train(
+        model, rank, 5, before=lambda step: setattr(model.module, "delay", 0.3 * (step == 2))
+    )
     tell("logging_data", torch_otel.ddp_logging_data(model)._asdict())
     return result
 
@@ -114,8 +117,9 @@ def fsdp(rank):
 
 
 def different_shapes(rank):
+    group = dist.new_group(timeout=timedelta(seconds=3))  # only rank 1 notices
     try:
-        DistributedDataParallel(nn.Linear(4, 2 + rank), process_group=dist.new_group())
+        DistributedDataParallel(nn.Linear(4, 2 + rank), process_group=group)
     except RuntimeError as error:
         return str(error)[:60] if rank else None
 

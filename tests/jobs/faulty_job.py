@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 SLOW = ["data", "forward", "backward", "optimizer", "gc", "other"]
-STOPPING = ["hang", "chain", "mismatch", "dtype", "raise", "kill", "exit", "pause"]
+STOPPING = ["hang", "chain", "mismatch", "dtype", "size", "raise", "kill", "exit", "pause"]
 
 
 def parse():
@@ -107,6 +107,8 @@ for batch in DataLoader([torch.ones(32)] * 8 * args.steps, 8, collate_fn=collate
     if args.fault == "dtype":
         odd = fault == "dtype" and step == args.at
         dist.all_reduce(torch.zeros(4, dtype=torch.int32 if odd else torch.float32))
+    if args.fault == "size":  # too large a receiver: Gloo would abort one that is too small
+        dist.broadcast(torch.zeros(8 if fault == "size" and step == args.at else 4), src=0)
     if fault == "gc" and step >= args.since:
         collect_garbage()
     optimizer.zero_grad()

@@ -22,7 +22,9 @@ def hugging_face():
 
     def run(steps, checkpoint):
         transformers.set_seed(0)
-        config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+        config = transformers.GPT2Config(
+            vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1
+        )
         data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (96, 8))]
         arguments = transformers.TrainingArguments(
             "checkpoints",

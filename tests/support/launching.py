@@ -23,7 +23,14 @@ TORCH_OTEL = SCRIPTS / "torch-otel"
 
 
 def torchrun(ranks=2):
-    return [SCRIPTS / "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
+    return [
+        SCRIPTS / "torchrun",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        ranks,
+    ]
 
 
 def environment(out=None, **settings):
@@ -86,7 +93,9 @@ class Job:
 
     def launch(self, script, *arguments, ranks=2, **settings):
         """Through the real launcher and torchrun."""
-        return self.start(LAUNCHER, *torchrun(ranks), JOBS / script, *arguments, **TO_FILES | settings)
+        return self.start(
+            LAUNCHER, *torchrun(ranks), JOBS / script, *arguments, **TO_FILES | settings
+        )
 
     def ranks(self, script, *arguments, ranks=2, launcher=True, **settings):
         """A process per rank with no agent, as under Slurm. It starts sooner than torchrun."""
@@ -96,7 +105,7 @@ class Job:
             self.start(*command, RANK=rank, **world | (TO_FILES if launcher else {}) | settings)
         return self
 
-    def wait(self, *, succeeds=True, faults=False, seconds=300):
+    def wait(self, *, succeeds=True, faults=False, seconds=180):
         try:
             self.statuses = [process.wait(seconds) for process in self.processes]
         finally:
@@ -137,7 +146,9 @@ class Job:
 
     def read(self, run=None):
         telemetry = Telemetry.read(self.out / (run or "."))
-        telemetry.points = [p for p in telemetry.points if run in (None, p.attributes.get("pytorch.run.id"))]
+        telemetry.points = [
+            p for p in telemetry.points if run in (None, p.attributes.get("pytorch.run.id"))
+        ]
         return telemetry
 
     @functools.cached_property
@@ -152,7 +163,9 @@ def _descendants(pid):
 
 def command(*arguments, **settings):
     words = [str(word) for word in (TORCH_OTEL, *arguments)]
-    return subprocess.run(words, env=environment(**settings), capture_output=True, text=True, timeout=120)
+    return subprocess.run(
+        words, env=environment(**settings), capture_output=True, text=True, timeout=120
+    )
 
 
 def report(source, *arguments):

@@ -20,7 +20,9 @@ class Recording:
         self.provider.add_span_processor(BatchSpanProcessor(self._exporter))
         self.tracer = self.provider.get_tracer("user")
         meters = MeterProvider([self._reader], shutdown_on_exit=False)
-        PyTorchInstrumentor().instrument(tracer_provider=self.provider, meter_provider=meters, **settings)
+        PyTorchInstrumentor().instrument(
+            tracer_provider=self.provider, meter_provider=meters, **settings
+        )
 
     @property
     def recorder(self):

@@ -57,7 +57,9 @@ class Telemetry:
         for process, document in documents:
             for resource in document.get("resourceSpans", ()):
                 service = _attributes(resource.get("resource", {})).get("service.name")
-                self.spans += [_span(s, service) for scope in resource["scopeSpans"] for s in scope["spans"]]
+                self.spans += [
+                    _span(s, service) for scope in resource["scopeSpans"] for s in scope["spans"]
+                ]
             for point in _points(document, process):
                 latest[process, point.name, json.dumps(point.attributes, sort_keys=True)] = point
         self.spans.sort(key=lambda span: span.start)
@@ -105,7 +107,8 @@ class Telemetry:
             point
             for point in self.points
             if point.name == name
-            and wanted.items() <= {k.rpartition(".")[2]: v for k, v in point.attributes.items()}.items()
+            and wanted.items()
+            <= {k.rpartition(".")[2]: v for k, v in point.attributes.items()}.items()
         ]
 
     def total(self, name, /, **wanted):
@@ -146,10 +149,14 @@ def _span(span, service):
 def _points(document, process):
     for resource in document.get("resourceMetrics", ()):
         for metric in (m for scope in resource["scopeMetrics"] for m in scope["metrics"]):
-            for point in (metric.get("sum") or metric.get("gauge") or metric["histogram"])["dataPoints"]:
+            for point in (metric.get("sum") or metric.get("gauge") or metric["histogram"])[
+                "dataPoints"
+            ]:
                 value = point.get("sum", point.get("asDouble", int(point.get("asInt", 0))))
                 buckets = [int(count) for count in point.get("bucketCounts", ())]
-                yield Point(metric["name"], _attributes(point), value, sum(buckets), buckets, process)
+                yield Point(
+                    metric["name"], _attributes(point), value, sum(buckets), buckets, process
+                )
 
 
 def _attributes(holder):

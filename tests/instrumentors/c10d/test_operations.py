@@ -66,7 +66,9 @@ def test_objects_travel_as_sizes_then_bytes(scenarios):
     assert calls[3]["size"] > 100
 
 
-@pytest.mark.parametrize("name", ["objects", "abandoned", "wait_timeout", "rejected", "threads", "groups"])
+@pytest.mark.parametrize(
+    "name", ["objects", "abandoned", "wait_timeout", "rejected", "threads", "groups"]
+)
 def test_results_and_errors_are_as_without_us(scenarios, name):
     assert scenarios.results(name) == scenarios.results(f"{name}.bare")
     assert any(scenarios.results(name))

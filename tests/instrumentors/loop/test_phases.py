@@ -53,7 +53,9 @@ def test_every_kind_of_model_has_four_phases(record, lone_world, kind, compiled)
     recording = record()
     train(loader(), wrap(kind, compiled))
     telemetry = recording.finish()
-    assert [[s.name for s in telemetry.children(lane)] for lane in telemetry.steps()] == [PHASES] * 3
+    assert [[s.name for s in telemetry.children(lane)] for lane in telemetry.steps()] == [
+        PHASES
+    ] * 3
     assert [telemetry.count("pytorch.step.phase.duration", phase=p) for p in PHASES] == [3] * 4
 
 
@@ -119,7 +121,9 @@ def one_ahead(data):
 
 def on_a_thread(data):
     ready = queue.Queue(2)
-    threading.Thread(target=lambda: [ready.put(batch) for batch in (*data, None)], daemon=True).start()
+    threading.Thread(
+        target=lambda: [ready.put(batch) for batch in (*data, None)], daemon=True
+    ).start()
     while (batch := ready.get()) is not None:
         yield batch
 
@@ -157,7 +161,11 @@ def test_samples_and_epochs_are_what_was_trained_on(record, feed):
     ]
     assert epochs[1].links == [(lane.trace, lane.id) for lane in telemetry.steps()[3:]]
     rate = telemetry.total("pytorch.epoch.throughput", item="samples")
-    assert rate == epochs[1]["epoch.throughput.samples"] == pytest.approx(10 / epochs[1].seconds, rel=1e-3)
+    assert (
+        rate
+        == epochs[1]["epoch.throughput.samples"]
+        == pytest.approx(10 / epochs[1].seconds, rel=1e-3)
+    )
 
 
 def test_a_batch_that_was_only_prefetched_is_not_counted(record):
@@ -180,7 +188,9 @@ def test_throughput_is_over_the_step_with_its_own_data_wait(record):
 
 
 @pytest.mark.parametrize("after_optimizer", [False, True])
-@pytest.mark.parametrize("source", [loader, lambda: list(torch.ones(3, 2, 4))], ids=["loader", "list"])
+@pytest.mark.parametrize(
+    "source", [loader, lambda: list(torch.ones(3, 2, 4))], ids=["loader", "list"]
+)
 def test_added_items_go_to_their_own_step(record, source, after_optimizer):
     recording, model = record(), nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -232,7 +242,10 @@ def test_a_step_has_its_garbage_collection_and_memory(record):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_checkpoints_get_one_span_and_a_wait_counter(record, tmp_path):
-    recording, state = record(trace_first=0, trace_every=0), {"a": torch.ones(2), "b": torch.ones(3)}
+    recording, state = (
+        record(trace_first=0, trace_every=0),
+        {"a": torch.ones(2), "b": torch.ones(3)},
+    )
     train(loader())
     torch.save(state, tmp_path / "one")
     torch.load(tmp_path / "one")
@@ -243,5 +256,8 @@ def test_checkpoints_get_one_span_and_a_wait_counter(record, tmp_path):
     telemetry = recording.finish()
     for action in ("save", "load"):
         spans = telemetry.named(f"checkpoint.{action}")
-        assert [s["checkpoint.api"] for s in spans] == [f"torch.{action}", f"torch.distributed.checkpoint.{action}"]
+        assert [s["checkpoint.api"] for s in spans] == [
+            f"torch.{action}",
+            f"torch.distributed.checkpoint.{action}",
+        ]
         assert telemetry.total("pytorch.wait_counter.calls", name=f"checkpoint.{action}") == 2

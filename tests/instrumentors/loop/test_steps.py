@@ -262,7 +262,10 @@ def test_work_outside_steps_goes_under_the_users_span_or_an_interval(record, lon
         torch.distributed.all_reduce(torch.ones(1))
     torch.distributed.barrier()
     telemetry = recording.finish()
-    roots = [telemetry.root(telemetry.one(n)).name for n in ("init_process_group", "all_reduce", "barrier")]
+    roots = [
+        telemetry.root(telemetry.one(n)).name
+        for n in ("init_process_group", "all_reduce", "barrier")
+    ]
     assert roots == ["setup", "evaluate", "interval"]
 
 

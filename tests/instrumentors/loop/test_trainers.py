@@ -5,7 +5,9 @@ import pytest
 from tests.support.launching import JOBS, Job, torchrun
 
 
-@pytest.mark.parametrize(("trainer", "package"), [("hugging_face", "transformers"), ("lightning", "lightning")])
+@pytest.mark.parametrize(
+    ("trainer", "package"), [("hugging_face", "transformers"), ("lightning", "lightning")]
+)
 def test_a_real_trainer_gives_its_own_step_count_and_loss(job, tmp_path, trainer, package):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"{package} is not installed")

@@ -11,7 +11,12 @@ from tests.jobs import torchrec_job
 from tests.jobs.torchrec_job import BATCH, CPU, STEPS
 from tests.support.launching import Job, command, report
 
-ON_CPU = ["TrainPipelineBase", "TrainPipelineSparseDist", "TrainPipelineSparseDistLite", "EvalPipelineSparseDist"]
+ON_CPU = [
+    "TrainPipelineBase",
+    "TrainPipelineSparseDist",
+    "TrainPipelineSparseDistLite",
+    "EvalPipelineSparseDist",
+]
 
 
 def every_pipeline():
@@ -19,7 +24,9 @@ def every_pipeline():
 
     found = {**vars(experimental_pipelines), **vars(train_pipelines)}.values()
     base = train_pipeline.TrainPipeline
-    return [c for c in found if inspect.isclass(c) and issubclass(c, base) and not inspect.isabstract(c)]
+    return [
+        c for c in found if inspect.isclass(c) and issubclass(c, base) and not inspect.isabstract(c)
+    ]
 
 
 class Counted:
@@ -61,7 +68,7 @@ def test_every_pipeline_that_runs_on_cpu_is_unchanged(record, lone_world, kind):
         bare = three_epochs(make)
     except Exception as error:
         assert kind.__name__ not in ON_CPU
-        pytest.skip(f"it doesn't run on CPU: {type(error).__name__}")
+        pytest.skip(f"it doesn't run on CPU: {kind.__name__}: {str(error)[:90]}")
     recording = record()
     assert three_epochs(make) == bare
     telemetry = recording.finish()
@@ -97,12 +104,18 @@ def test_a_pipeline_defined_later_has_steps_with_their_data_wait(record):
         pipeline.progress(data)
     telemetry = recording.finish()
     made = telemetry.one("torchrec.pipeline.init")
-    assert (made["pipeline.class"], made["pipeline.option"], made["pipeline.name"]) == ("Mine", 3, "default")
+    assert (made["pipeline.class"], made["pipeline.option"], made["pipeline.name"]) == (
+        "Mine",
+        3,
+        "default",
+    )
     assert telemetry.step_values("step.items.samples") == [BATCH] * 2
     assert all(telemetry.named("data", step=step)[0].seconds >= 0.05 for step in (0, 1))
 
 
-def test_running_out_of_memory_records_the_pipeline_plan_and_memory(record, lone_world, monkeypatch):
+def test_running_out_of_memory_records_the_pipeline_plan_and_memory(
+    record, lone_world, monkeypatch
+):
     def exhaust(*args, **kwargs):
         torch.empty(2**50)
 
@@ -142,7 +155,11 @@ def test_other_ranks_wait_for_the_plan_and_steps_hold_the_all_to_alls(launched):
     telemetry = launched.telemetry
     telemetry.assert_whole()
     plan, wait = telemetry.one("torchrec.plan"), telemetry.one("torchrec.plan.wait")
-    assert (plan["rank"], wait["rank"], wait["plan.fingerprint"]) == (0, 1, plan["plan.fingerprint"])
+    assert (plan["rank"], wait["rank"], wait["plan.fingerprint"]) == (
+        0,
+        1,
+        plan["plan.fingerprint"],
+    )
     assert len(telemetry.named("torchrec.model_parallel.init")) == 2
     for step in range(STEPS):
         assert {call["origin"] for call in telemetry.named("all_to_all", step=step)} == {"torchrec"}
@@ -155,7 +172,12 @@ def test_the_report_shows_the_plan(launched):
     assert all(rank["estimated"] < rank["used"] < rank["capacity"] for rank in plan["ranks"])
     text = command("report", launched.out, "--html", launched.folder / "page.html").stdout
     for shown in (text, (launched.folder / "page.html").read_text()):
-        for part in ("t_f3", "The fullest rank is", "but TrainPipelineSparseDist ran", "DDR by rank"):
+        for part in (
+            "t_f3",
+            "The fullest rank is",
+            "but TrainPipelineSparseDist ran",
+            "DDR by rank",
+        ):
             assert part in shown
 
 

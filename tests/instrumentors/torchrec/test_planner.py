@@ -11,7 +11,10 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterCons
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 from torchrec.distributed.planner.proposers import UniformProposer
-from torchrec.distributed.planner.shard_estimators import EmbeddingPerfEstimator, EmbeddingStorageEstimator
+from torchrec.distributed.planner.shard_estimators import (
+    EmbeddingPerfEstimator,
+    EmbeddingStorageEstimator,
+)
 from torchrec.distributed.planner.stats import EmbeddingStats
 from torchrec.distributed.planner.storage_reservations import HeuristicalStorageReservation
 from torchrec.distributed.planner.types import PlannerError, PlannerErrorType, ShardEstimator
@@ -23,11 +26,15 @@ SHARDERS = [EmbeddingBagCollectionSharder()]
 
 def model(tables=4, rows=2_000_000, device="meta"):
     configs = [
-        EmbeddingBagConfig(name=f"t{i}", num_embeddings=rows * (i + 1), embedding_dim=64, feature_names=[f"f{i}"])
+        EmbeddingBagConfig(
+            name=f"t{i}", num_embeddings=rows * (i + 1), embedding_dim=64, feature_names=[f"f{i}"]
+        )
         for i in range(tables)
     ]
     sparse = EmbeddingBagCollection(tables=configs, device=torch.device(device))
-    return torch.nn.ModuleDict({"sparse": sparse, "dense": torch.nn.Linear(4096, 4096, device="meta")})
+    return torch.nn.ModuleDict(
+        {"sparse": sparse, "dense": torch.nn.Linear(4096, 4096, device="meta")}
+    )
 
 
 def topology(**options):
@@ -40,13 +47,19 @@ def planner(kind=EmbeddingShardingPlanner, **options):
 
 def pinned(tables, sharding="table_wise"):
     return {
-        f"t{i}": ParameterConstraints(sharding_types=[sharding], compute_kernels=["fused"], pooling_factors=[i + 1.0])
+        f"t{i}": ParameterConstraints(
+            sharding_types=[sharding], compute_kernels=["fused"], pooling_factors=[i % 4 + 1.0]
+        )
         for i in range(tables)
     }
 
 
 def tables(span):
-    return [{k.rpartition(".")[2]: v for k, v in e.items()} for name, e in span.events if name == "torchrec.table"]
+    return [
+        {k.rpartition(".")[2]: v for k, v in e.items()}
+        for name, e in span.events
+        if name == "torchrec.table"
+    ]
 
 
 def test_a_plan_has_its_inputs_and_result_and_is_exported_at_once(record):
@@ -54,7 +67,11 @@ def test_a_plan_has_its_inputs_and_result_and_is_exported_at_once(record):
     plan = made.plan(model(), SHARDERS)
     telemetry = recording.exported()
     span = telemetry.one("torchrec.plan")
-    assert (span["plan.world_size"], span["plan.batch_size"], span["plan.compute_device"]) == (2, 512, "cuda")
+    assert (span["plan.world_size"], span["plan.batch_size"], span["plan.compute_device"]) == (
+        2,
+        512,
+        "cuda",
+    )
     assert span["plan.hbm.capacity"] == [device.storage.hbm for device in topology().devices]
     assert span["plan.sharders"] == ["EmbeddingBagCollectionSharder"]
     assert "table_wise" in span["plan.constraints"][0]
@@ -65,9 +82,20 @@ def test_a_plan_has_its_inputs_and_result_and_is_exported_at_once(record):
     assert [table["name"] for table in tables(span)] == ["t3", "t2", "t1", "t0"]
     for table in tables(span):
         placed = plan.plan["sparse"][table["name"]]
-        assert (table["sharding_type"], table["compute_kernel"], table["ranks"]) == ("table_wise", "fused", placed.ranks)
-        assert table["weights"] + table["overhead"] == table["hbm"] > table["size"] == table["rows"] * 256
-    assert max(p.value for p in telemetry.metric("torchrec.plan.memory")) == max(span["plan.hbm.per_rank"])
+        assert (table["sharding_type"], table["compute_kernel"], table["ranks"]) == (
+            "table_wise",
+            "fused",
+            placed.ranks,
+        )
+        assert (
+            table["weights"] + table["overhead"]
+            == table["hbm"]
+            > table["size"]
+            == table["rows"] * 256
+        )
+    assert max(p.value for p in telemetry.metric("torchrec.plan.memory")) == max(
+        span["plan.hbm.per_rank"]
+    )
     assert telemetry.count("torchrec.plan.duration") == 1
 
 
@@ -89,16 +117,24 @@ def test_the_fingerprint_tells_plans_apart_and_a_subclass_gives_one_span(record)
         def plan(self, module, sharders):
             return super().plan(module, sharders)
 
-    for kind, sharding in ((EmbeddingShardingPlanner, "table_wise"), (Mine, "table_wise"), (Mine, "row_wise")):
+    for kind, sharding in (
+        (EmbeddingShardingPlanner, "table_wise"),
+        (Mine, "table_wise"),
+        (Mine, "row_wise"),
+    ):
         planner(kind, constraints=pinned(4, sharding)).plan(model(), SHARDERS)
-    first, same, other = (span["plan.fingerprint"] for span in recording.finish().named("torchrec.plan"))
+    first, same, other = (
+        span["plan.fingerprint"] for span in recording.finish().named("torchrec.plan")
+    )
     assert first == same != other
 
 
 @pytest.mark.parametrize(("count", "limit", "kept"), [(1000, 128, 100), (20, 5, 5)])
 def test_a_large_plan_keeps_the_largest_tables_and_says_so(record, count, limit, kept):
     recording = record({"span_limits": SpanLimits(max_events=limit)})
-    planner(constraints=pinned(count), proposer=UniformProposer()).plan(model(count, rows=10), SHARDERS)
+    planner(constraints=pinned(count), proposer=UniformProposer()).plan(
+        model(count, rows=10), SHARDERS
+    )
     span = recording.finish().one("torchrec.plan")
     assert [table["name"] for table in tables(span)] == [f"t{count - 1 - i}" for i in range(kept)]
     assert (span["plan.tables"], span["plan.tables_omitted"]) == (count, count - kept)
@@ -123,8 +159,14 @@ class Broken(HeuristicalStorageReservation):
 
 
 FAILURES = {
-    "storage": ("insufficient_storage", lambda: {"topology": topology(hbm_cap=GIB, ddr_cap=GIB, ssd_cap=0)}),
-    "constraints": ("strict_constraints", lambda: {"topology": topology(hbm_cap=4 * GIB), "constraints": pinned(1)}),
+    "storage": (
+        "insufficient_storage",
+        lambda: {"topology": topology(hbm_cap=GIB, ddr_cap=GIB, ssd_cap=0)},
+    ),
+    "constraints": (
+        "strict_constraints",
+        lambda: {"topology": topology(hbm_cap=4 * GIB), "constraints": pinned(1)},
+    ),
     "partition": ("strict_constraints", lambda: {"partitioner": Refusing()}),
     "reservation": ("ZeroDivisionError", lambda: {"storage_reservation": Broken(0.1)}),
 }
@@ -181,12 +223,20 @@ def test_each_estimator_run_has_one_span(record):
     planner(topology=hardware, enumerator=enumerator).plan(model(), sharders)
     telemetry = recording.finish()
     cost, storage, mine = telemetry.children(telemetry.one("torchrec.plan"))
-    assert [s["estimate.class"] for s in (cost, storage, mine)] == [type(e).__name__ for e in estimators]
+    assert [s["estimate.class"] for s in (cost, storage, mine)] == [
+        type(e).__name__ for e in estimators
+    ]
     assert cost["estimate.bandwidth.inter_host"] == mine["estimate.bandwidth.inter_host"] == 12.5e9
     assert cost["estimate.bandwidth.hbm"] == hardware.hbm_mem_bw * 1000
     assert 0 < cost["estimate.cost.min"] < cost["estimate.cost.max"] < 1
-    assert (storage["estimate.pipeline_type"], storage["estimate.options"]) == ("train_sparse_dist", 4)
-    assert (storage["estimate.pooling_factor.max"], storage["estimate.caching_ratio.min"]) == (4, 0.3)
+    assert (storage["estimate.pipeline_type"], storage["estimate.options"]) == (
+        "train_sparse_dist",
+        4,
+    )
+    assert (storage["estimate.pooling_factor.max"], storage["estimate.caching_ratio.min"]) == (
+        4,
+        0.3,
+    )
     assert storage["estimate.hbm.max"] > 8_000_000 * 256
 
 
@@ -218,7 +268,9 @@ def test_tracing_scripting_pickling_and_packaging_are_as_without_us(record):
     def exercise():
         torch.manual_seed(0)
         sparse = model(2, rows=4, device="cpu")["sparse"]
-        features = KeyedJaggedTensor(["f0", "f1"], torch.tensor([1, 2]), lengths=torch.tensor([1, 1]))
+        features = KeyedJaggedTensor(
+            ["f0", "f1"], torch.tensor([1, 2]), lengths=torch.tensor([1, 1])
+        )
         traced, buffer = symbolic_trace(sparse), io.BytesIO()
         with PackageExporter(buffer) as exporter:
             exporter.extern(["torch.**", "torchrec.**", "fbgemm_gpu.**"])
@@ -226,9 +278,17 @@ def test_tracing_scripting_pickling_and_packaging_are_as_without_us(record):
             dependencies = sorted(exporter.dependency_graph.nodes)
         buffer.seek(0)
         packaged = PackageImporter(buffer).load_pickle("model", "model.pkl")
-        outputs = [each(features).values().tolist() for each in (torch.jit.script(traced), packaged)]
+        outputs = [
+            each(features).values().tolist() for each in (torch.jit.script(traced), packaged)
+        ]
         made = planner()
-        return traced.code, outputs, dependencies, pickle.dumps(made.plan(model(), SHARDERS)), sorted(vars(made))
+        return (
+            traced.code,
+            outputs,
+            dependencies,
+            pickle.dumps(made.plan(model(), SHARDERS)),
+            sorted(vars(made)),
+        )
 
     bare = exercise()
     record()

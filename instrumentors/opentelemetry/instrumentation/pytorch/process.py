@@ -14,7 +14,7 @@ import torch
 from opentelemetry.instrumentation.pytorch import accelerator, elastic
 from opentelemetry.instrumentation.pytorch.observing import Call, observe
 
-from torch_otel import api, names, session
+from torch_otel import api, names, patches, session
 from torch_otel.guard import guarded
 from torch_otel.records import Attributes
 from torch_otel.runtime import Runtime
@@ -44,6 +44,7 @@ def attach(runtime: Runtime) -> None:
 def _run_child(keywords: dict[str, Any] | None, target: Callable[..., Any], *args: Any) -> Any:
     """`mp.spawn` starts without our patches, and swallows the exception that ends a child."""
     if keywords is not None:
+        patches.note_script(getattr(target, "__globals__", {}))
         guarded(api.start)(keywords)
     try:
         return target(*args)

@@ -1,0 +1,112 @@
+"""The real Collector, Jaeger and Prometheus on loopback, with the files of collector-config/."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import urllib.error
+import urllib.request
+from urllib.parse import urlencode
+
+from tests.support import programs
+from tests.support.launching import ROOT, environment, eventually, free_port
+from tests.support.telemetry import Telemetry
+
+CONFIG = ROOT / "collector-config"
+ALL_TIME = {
+    "query.start_time_min": "2020-01-01T00:00:00Z",
+    "query.start_time_max": "2200-01-01T00:00:00Z",
+}
+
+
+def address():
+    return f"127.0.0.1:{free_port()}"
+
+
+def get(url, **query):
+    with urllib.request.urlopen(f"{url}?{urlencode(query)}", timeout=120) as response:
+        return json.load(response)
+
+
+class Stack(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.jaeger_otlp, self.jaeger_ui, self.metrics, self.prometheus = (
+            address() for _ in range(4)
+        )
+
+    def serve(self, name, arguments, ready_at, **variables):
+        log = self.folder / f"{name}-{ready_at.rpartition(':')[2]}.log"
+        process = subprocess.Popen(
+            [programs.find(name), *map(str, arguments)],
+            env=environment(**variables),
+            stdout=self.enter_context(log.open("ab")),
+            stderr=subprocess.STDOUT,
+        )
+        self.callback(process.wait)
+        self.callback(process.kill)
+
+        def listening():
+            assert process.poll() is None, log.read_text()
+            host, _, port = ready_at.partition(":")
+            with socket.socket() as probe:
+                return probe.connect_ex((host, int(port))) == 0
+
+        eventually(listening)
+        return process
+
+    def start_jaeger(self):
+        addresses = {"JAEGER_OTLP_ADDRESS": self.jaeger_otlp, "JAEGER_UI_ADDRESS": self.jaeger_ui}
+        arguments = ["--config", CONFIG / "jaeger.yaml"]
+        self.serve("jaeger", arguments, self.jaeger_otlp, JAEGER_API_ADDRESS=address(), **addresses)
+
+    def start_collector(self, *configs, grpc=None, **variables):
+        """Returns its endpoints by protocol."""
+        grpc, http = grpc or address(), address()
+        variables |= {"JAEGER_ENDPOINT": self.jaeger_otlp, "METRICS_ADDRESS": self.metrics}
+        arguments = [
+            word
+            for config in configs or ["collector.yaml"]
+            for word in ("--config", CONFIG / config)
+        ]
+        self.serve(
+            "otelcol", arguments, http, OTLP_GRPC_ADDRESS=grpc, OTLP_HTTP_ADDRESS=http, **variables
+        )
+        return {"grpc": f"http://{grpc}", "http/protobuf": f"http://{http}"}
+
+    def start_prometheus(self, every="1s", impatient=None):
+        """`impatient` replaces text in the rules, whose minutes a test can't wait for."""
+        config = (CONFIG / "prometheus.yaml").read_text().replace("collector:8889", self.metrics)
+        (self.folder / "prometheus.yaml").write_text(config.replace("15s", every))
+        rules = (CONFIG / "rules.yaml").read_text()
+        for old, new in (impatient or {}).items():
+            assert old in rules
+            rules = rules.replace(old, new)
+        (self.folder / "rules.yaml").write_text(rules)
+        arguments = [
+            f"--config.file={self.folder / 'prometheus.yaml'}",
+            f"--storage.tsdb.path={self.folder / 'tsdb'}",
+            f"--web.listen-address={self.prometheus}",
+        ]
+        self.serve("prometheus", arguments, self.prometheus)
+
+    def query(self, expression):
+        try:
+            found = get(f"http://{self.prometheus}/api/v1/query", query=expression)["data"][
+                "result"
+            ]
+        except urllib.error.HTTPError as error:
+            assert error.code == 503, error.read()  # still starting
+            return []
+        return [(series["metric"], float(series["value"][1])) for series in found]
+
+    def traces(self, service, **query):
+        query = {"query.service_name": service, "query.num_traces": 10_000, **ALL_TIME, **query}
+        try:
+            return Telemetry(
+                [("", get(f"http://{self.jaeger_ui}/api/v3/traces", **query)["result"])]
+            )
+        except urllib.error.HTTPError as error:
+            assert error.code == 404, error.read()
+            return Telemetry([])

@@ -1,0 +1,169 @@
+"""The promises of docs/safety.md."""
+
+import contextlib
+import copy
+import io
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+import torch_otel
+from tests.support.launching import JOBS, Job, eventually, free_port
+from tests.support.stack import Stack
+
+
+def test_an_exception_in_any_hook_leaves_the_digest_unchanged(job, tap):
+    job.start(sys.executable, JOBS / "planted_faults_job.py", tap=tap).wait()
+    (outcomes,) = job.results("outcomes")
+    assert [part for part, (same, _) in outcomes.items() if not same] == []
+    assert sum(fired for _, fired in outcomes.values()) > 30
+
+
+def test_ranks_seeded_alike_keep_their_random_stream_and_make_unique_ids(record):
+    random.seed(1)
+    expected, ids = random.random(), []
+    for _ in range(2):
+        random.seed(1)
+        recording = record()
+        with torch_otel.step():
+            pass
+        ids += [span.id for span in recording.finish().spans]
+        assert random.random() == expected
+    assert len(set(ids)) == len(ids) > 4
+
+
+def test_a_model_copies_saves_and_packages_with_no_trace_of_us(record, lone_world):
+    from torch.package import PackageExporter
+
+    def serialized():
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        optimizer, saved = torch.optim.Adam(model.parameters()), io.BytesIO()
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        torch.save([copy.deepcopy(model), copy.deepcopy(optimizer)], saved)
+        with PackageExporter(io.BytesIO()) as exporter:
+            exporter.extern("torch.**")
+            exporter.save_pickle("model", "model.pkl", model.module)
+            return saved.getvalue(), sorted(exporter.dependency_graph.nodes), sorted(vars(model))
+
+    lone_world()
+    bare = serialized()
+    record()
+    saved, *rest = serialized()
+    assert rest == list(bare[1:])
+    assert b"otel" not in saved
+    assert b"opentelemetry" not in saved
+
+
+def test_sigterm_ends_a_blocked_rank_and_the_users_handler_runs(job):
+    job.ranks("blocked_job.py")
+    eventually(lambda: job.output.count("ready") == 2)
+    for process, status in zip(job.processes, (-signal.SIGTERM, 42), strict=True):
+        process.terminate()
+        assert process.wait(30) == status
+
+
+@pytest.fixture(scope="module")
+def bare_digests(tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("bare")).ranks("ddp_job.py", launcher=False).wait().digests
+
+
+def test_an_unwritable_folder_costs_one_line_a_rank(job, bare_digests):
+    job.out = "/proc/read-only"  # which not even root can write
+    assert job.ranks("ddp_job.py").wait().digests == bare_digests
+    assert job.output.count("can't write") == 2
+
+
+def test_a_full_disk_leaves_the_digest_and_whole_files(job, bare_digests):
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+    code = (
+        "import resource, runpy, torch._dynamo, torch_otel; torch_otel.instrument()\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))\n"
+        f"runpy.run_path('{JOBS / 'ddp_job.py'}', run_name='__main__')"
+    )
+    for rank in range(2):
+        job.start(sys.executable, "-B", "-c", code, RANK=rank, **world)
+    assert job.wait().digests == bare_digests
+    assert "can't write" in job.output
+    assert all(path.read_bytes()[-1:] in (b"", b"\n") for path in job.out.glob("*/*"))
+
+
+def test_no_tensor_value_or_stray_variable_is_exported(record, lone_world, monkeypatch):
+    monkeypatch.setenv("NCCL_SECRET", "hunter2")
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    recording = record(stall_timeout=0.5)
+    lone_world()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in torch.utils.data.DataLoader(torch.full((4, 2), 2.0**40 + 2**20)):
+        torch.distributed.all_reduce(batch)
+        model(batch).sum().backward()
+        optimizer.step()
+    eventually(lambda: recording.exported().named("stall"))
+    telemetry = recording.finish()
+    everything = repr([telemetry.spans, telemetry.points])
+    assert "ddp.init" in everything
+    assert "hunter2" not in everything
+    assert "10995126" not in everything
+
+
+@contextlib.contextmanager
+def sick_collector(kind):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if kind != "refusing":
+            server.listen()
+
+        def dribble():
+            with contextlib.suppress(OSError):
+                while True:
+                    with server.accept()[0] as client:
+                        for byte in b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n":
+                            client.send(bytes([byte]))
+                            time.sleep(0.3)
+
+        if kind == "slow":
+            threading.Thread(target=dribble, daemon=True).start()
+        yield f"http://127.0.0.1:{server.getsockname()[1]}"
+
+
+BOTH = {
+    "OTEL_TRACES_EXPORTER": "torch_otel_file,otlp",
+    "OTEL_METRICS_EXPORTER": "torch_otel_file,otlp",
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "protocol"), [("refusing", "grpc"), ("silent", "grpc"), ("slow", "http/protobuf")]
+)
+def test_a_sick_collector_leaves_the_status_the_random_stream_and_the_files(job, kind, protocol):
+    with sick_collector(kind) as endpoint:
+        otlp = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+        job.start(sys.executable, JOBS / "exporting_job.py", **BOTH, **otlp)
+        eventually(
+            lambda: len(job.read().named("step")) > 40
+        )  # so neither steps nor files wait for it
+        (job.folder / "stop").touch()
+        assert job.wait(succeeds=False).statuses == [3]
+    assert job.results("random") == [random.Random(0).random()]
+    job.telemetry.assert_whole()
+    assert len(job.telemetry.named("step")) == job.telemetry.count("pytorch.step.duration")
+    assert len(job.output.splitlines()) < 15
+
+
+def test_export_resumes_when_the_collector_returns(job):
+    address = f"127.0.0.1:{free_port()}"
+    otlp = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{address}", "OTEL_EXPORTER_OTLP_TIMEOUT": 1}
+    with Stack(job.folder) as stack:
+        stack.start_jaeger()
+        job.start(sys.executable, JOBS / "exporting_job.py", **BOTH, **otlp)
+        eventually(lambda: "Failed to export" in job.output)
+        stack.start_collector(grpc=address)
+        assert eventually(lambda: stack.traces("exporting_job").named("step"))
