@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-diagnosis bench-scale versions servers
+.PHONY: demo test lint bench bench-diagnosis bench-exits bench-scale versions servers
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -21,11 +21,15 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/development
+bench: .venv/development servers
+	$(UV) pip install --quiet --python .venv torchtel==0.0.3
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
 bench-diagnosis: .venv/development
 	$(BIN)/python -m benchmarks.diagnosis $(ARGS)
+
+bench-exits: .venv/development
+	$(BIN)/python -m benchmarks.exits $(ARGS)
 
 bench-scale: .venv/development servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)

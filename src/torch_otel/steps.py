@@ -91,6 +91,8 @@ class Steps:
         """Begin a phase. Inside another, only an optimizer's closure has phases of its own."""
         if self.explicit and not self.declared:
             return None
+        if self.phase and self.phase.name == "forward" and name != "forward":
+            self.leave(self.phase)  # it raised unseen, or the whole step runs inside the wrapper
         if self.phase is not None:
             if self.phase.name != "optimizer":
                 return None
@@ -196,7 +198,9 @@ class Steps:
 
     def end_declared(self, step: OpenStep, error: BaseException | None = None) -> None:
         if step is self.open:
-            self._drop_failed_optimizer()
+            self._optimizer_depth = 0
+            if self.phase is not None:
+                self.leave(self.phase, error)
             self._detach(step)
             self._close(error=error)
 

@@ -120,7 +120,7 @@ def _backlog(group: Group) -> int | None:
 
 
 def _reason(stack: traceback.StackSummary) -> str | None:
-    if any(frame.filename.endswith(_COMPILER_FILES) for frame in stack):
+    if any(f.filename.endswith(_COMPILER_FILES) and f.name != "<module>" for f in stack):
         return "compilation"
     active = [reading.name for reading in wait_counters.read_own() if reading.active]
     if any(name in (names.CHECKPOINT_SAVE, names.CHECKPOINT_LOAD) for name in active):

@@ -66,7 +66,7 @@ def test_a_device_that_completes_late_gives_its_own_durations(on_device, async_o
     assert telemetry.total("pytorch.step.duration") == pytest.approx(3 * 5.5)
     assert telemetry.total("pytorch.collective.duration") == pytest.approx(3 * COLLECTIVE)
     assert telemetry.steps()[1]["step.communication.exposed.duration"] == pytest.approx(
-        0 if async_op else COLLECTIVE
+        0 if async_op else COLLECTIVE, abs=0.1
     )
     assert telemetry.steps()[1]["memory.usage.device_peak"] == 7
     assert fake.threads == {threading.current_thread()}

@@ -133,7 +133,27 @@ def optimizer_raises_once(loader):
         optimizer.step()
 
 
+def inside_the_wrapper(loader):
+    """As in Lightning's manual optimization, where DDP's forward pass runs the whole step."""
+
+    class Whole(nn.Linear):
+        def forward(self, batch):
+            super().forward(batch).sum().backward()
+            optimizer.step()
+
+    torch.distributed.init_process_group(
+        "gloo", rank=0, world_size=1, store=torch.distributed.HashStore()
+    )
+    model = nn.parallel.DistributedDataParallel(Whole(4, 1))
+    model.require_backward_grad_sync = False
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches(4, loader):
+        model(batch)
+    torch.distributed.destroy_process_group()
+
+
 LOOPS = [
+    inside_the_wrapper,
     plain,
     accumulation,
     nested,

@@ -57,13 +57,18 @@ def three_epochs(make):
 @pytest.mark.parametrize("kind", every_pipeline(), ids=lambda kind: kind.__name__)
 def test_every_pipeline_that_runs_on_cpu_is_unchanged(record, lone_world, kind):
     def make(model, optimizer):
-        if kind is train_pipeline.StagedTrainPipeline:
-            return kind([train_pipeline.PipelineStage("copy", lambda batch: batch, None)])
-        return kind(model.train("Eval" not in kind.__name__), optimizer, CPU)
+        if kind is train_pipelines.StagedTrainPipeline:
+            return kind([train_pipelines.PipelineStage("copy", lambda batch: batch, None)])
+        options = {"site_fqn": "bottom"} if "site_fqn" in inspect.signature(kind).parameters else {}
+        if "PT2" in kind.__name__:
+            options["compile_configs"] = train_pipelines.TorchCompileConfig(
+                False, backend="eager", compile_on_iter=99
+            )
+        return kind(model.train("Eval" not in kind.__name__), optimizer, CPU, **options)
 
     lone_world()
-    if any(name in kind.__name__ for name in ("PT2", "CompAutograd")):
-        pytest.skip("it turns on compilation for the whole process")
+    if "CompAutograd" in kind.__name__:
+        pytest.skip("it changes the compiler's settings for the whole process")
     try:
         bare = three_epochs(make)
     except Exception as error:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from opentelemetry.instrumentation.pytorch import origins
-from opentelemetry.instrumentation.pytorch.loop import phases
+from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 from opentelemetry.instrumentation.pytorch.observing import Call, observe, observed, operation
 from opentelemetry.instrumentation.pytorch.origins import Scope
 from torch.nn.parallel import DistributedDataParallel
@@ -45,6 +45,7 @@ def install(patches: Patches, runtime: Runtime) -> None:
     if not torch.distributed.is_available():
         return
     models: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
+    passes = ForwardPasses(runtime)
 
     def construct(call: Call) -> Iterator[None]:
         def describe(record: Operation) -> None:
@@ -57,15 +58,19 @@ def install(patches: Patches, runtime: Runtime) -> None:
             yield
             next(scope, None)
 
-    def forward(call: Call) -> Iterator[None]:
-        origins.Marks.buckets = 0
-        yield from phases.forward(runtime.recorder, call)
-
     def pre_forward(call: Call) -> Iterator[None]:
-        yield from origins.within(_WAITING)
         model = call.args[0]
-        if call.error is None and torch.is_grad_enabled() and model.require_backward_grad_sync:
+        origins.Marks.buckets = 0
+        passes.begin(model)
+        yield from origins.within(_WAITING)
+        if call.error is not None:
+            passes.end(model, call.error)
+        elif torch.is_grad_enabled() and model.require_backward_grad_sync:
             _publish(runtime.recorder, model, models.setdefault(model, _Seen()))
+
+    def run_forward(call: Call) -> Iterator[None]:
+        yield
+        passes.end(call.args[0], call.error)
 
     def housekeeping(call: Call) -> Iterator[None]:
         return origins.within(_WAITING)
@@ -88,8 +93,9 @@ def install(patches: Patches, runtime: Runtime) -> None:
 
     ddp = DistributedDataParallel
     observe(patches, ddp, "__init__", construct)
-    observe(patches, ddp, "forward", forward)
-    # The rest are private: torch 2.8 to 2.16.
+    # The rest are private: torch 2.8 to 2.16. Dynamo treats `forward` by the file that defines it,
+    # so a wrapper there would change how a compiled model breaks.
+    observe(patches, ddp, "_run_ddp_forward", run_forward)
     observe(patches, ddp, "_pre_forward", pre_forward)
     observe(patches, ddp, "_sync_buffers", housekeeping)
     observe(patches, ddp, "_check_global_requires_backward_grad_sync", housekeeping)

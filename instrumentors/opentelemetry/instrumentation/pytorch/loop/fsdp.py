@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.c10d.waits import device_wait
+from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 from opentelemetry.instrumentation.pytorch.observing import Call, observe
 
 from torch_otel import names
 from torch_otel.patches import Patches
-from torch_otel.records import Phase
 from torch_otel.runtime import Runtime
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 
 
 def install(patches: Patches, runtime: Runtime) -> None:
-    entered: dict[int, Phase] = {}
+    passes = ForwardPasses(runtime)
 
     def communicate(call: Call) -> Iterator[None]:
         group = call.args[0]
@@ -30,19 +30,11 @@ def install(patches: Patches, runtime: Runtime) -> None:
         return device_wait(runtime.recorder)
 
     def root_pre_forward(call: Call) -> None:
-        state, steps = call.args[0], runtime.recorder.steps
-        if state._state_ctx.iter_forward_root is not None:
-            return
-        if (torch.is_grad_enabled() or steps.declared) and (phase := steps.enter("forward")):
-            entered[id(state)] = phase
+        if call.args[0]._state_ctx.iter_forward_root is None:
+            passes.begin(call.args[0])
 
-    def end_forward(call: Call) -> Iterator[None]:
-        yield
-        steps = runtime.recorder.steps
-        if phase := entered.pop(id(call.args[0]), None):
-            steps.leave(phase)
-        elif not torch.is_grad_enabled() and steps.phase is None:
-            steps.evaluation_ended()
+    def end_forward(call: Call) -> None:
+        passes.end(call.args[0])
 
     def patch_groups(module: Any) -> None:
         observe(patches, module.FSDPParamGroup, "unshard", communicate)

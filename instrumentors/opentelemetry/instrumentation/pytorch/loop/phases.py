@@ -10,18 +10,17 @@ from opentelemetry.instrumentation.pytorch.observing import Call, observe, skip_
 
 from torch_otel.guard import guarded
 from torch_otel.patches import Function, Patches
-from torch_otel.recorder import Recorder
+from torch_otel.records import Phase
 from torch_otel.runtime import Runtime
 
 
 def install(patches: Patches, runtime: Runtime) -> None:
-    def backward(call: Call) -> Iterator[None] | None:
+    def backward(call: Call) -> Iterator[None]:
+        steps = runtime.recorder.steps
         # `autograd.grad` comes this way too, as part of a forward pass or a compilation.
-        return (
-            phase(runtime.recorder, call, "backward")
-            if call.kwargs.get("accumulate_grad")
-            else None
-        )
+        if call.kwargs.get("accumulate_grad") and (phase := steps.enter("backward")):
+            yield
+            steps.leave(phase, call.error)
 
     @guarded
     def back_in_training() -> None:
@@ -43,17 +42,22 @@ def install(patches: Patches, runtime: Runtime) -> None:
     patches.wrap(torch.nn.Module, "train", watch_train)
 
 
-def phase(recorder: Recorder, call: Call, name: str) -> Iterator[None]:
-    """A hook's body."""
-    if entered := recorder.steps.enter(name):
-        yield
-        recorder.steps.leave(entered, call.error)
+class ForwardPasses:
+    """Those of a wrapper's root modules. One without gradients is evaluation."""
 
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._running: tuple[int, Phase] | None = None
 
-def forward(recorder: Recorder, call: Call) -> Iterator[None]:
-    """A hook's body for a root module's forward pass, which without gradients is evaluation."""
-    if torch.is_grad_enabled() or recorder.steps.declared:
-        yield from phase(recorder, call, "forward")
-    else:
-        yield
-        recorder.steps.evaluation_ended()
+    def begin(self, root: object) -> None:
+        steps = self._runtime.recorder.steps
+        if (torch.is_grad_enabled() or steps.declared) and (phase := steps.enter("forward")):
+            self._running = id(root), phase
+
+    def end(self, root: object, error: BaseException | None = None) -> None:
+        steps = self._runtime.recorder.steps
+        if self._running and self._running[0] == id(root):
+            (_, phase), self._running = self._running, None
+            steps.leave(phase, error)
+        elif not torch.is_grad_enabled() and steps.phase is None:
+            steps.evaluation_ended()

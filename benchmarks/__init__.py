@@ -1,0 +1,1 @@
+"""Measurements. docs/performance.md has the methods and the current figures."""

@@ -1,0 +1,106 @@
+"""How often the report names the right rank and cause: python -m benchmarks.diagnosis"""
+
+import functools
+import itertools
+import runpy
+import shutil
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import torch._dynamo  # noqa: F401  (once here, rather than in every rank)
+
+import torch_otel
+from benchmarks import forking
+from tests.support.launching import JOBS
+from tests.support.telemetry import Telemetry
+from torch_otel.report import sources, summary
+
+WORK_S, STEPS = 0.1, 20
+STOPPING = {
+    "hang": ("hang", "not_arrived"),
+    "chain": ("hang", "not_arrived"),
+    "mismatch": ("mismatch", "operation"),
+    "dtype": ("mismatch", "dtype"),
+    "raise": ("failure", "exception"),
+    "kill": ("failure", "vanished"),
+}
+
+
+def cases():
+    """The table's row, the world size, the job's arguments and the findings that are expected."""
+    counter = itertools.count()
+
+    def place():
+        index = next(counter)
+        size = 2 + (index + index // 3) % 3
+        return size, (index // 2) % size
+
+    for cause, share in itertools.product(
+        ["data", "forward", "backward", "optimizer", "gc", "other"], [0.1, 0.1, 0.25, 0.5, 1]
+    ):
+        size, rank = place()
+        arguments = ["--fault", cause, "--rank", rank, "--delay", share * WORK_S]
+        yield f"straggler, {share:.0%} of a step", size, arguments, [("straggler", [rank], cause)]
+    for cause in ("data", "forward", "backward"):
+        size, rank = place()
+        arguments = ["--fault", cause, "--rank", rank, "--delay", 0.02]
+        yield (
+            "straggler, from step 30 of 45",
+            size,
+            [*arguments, "--steps", 45, "--since", 30],
+            [("straggler", [rank], cause)],
+        )
+        yield "straggler, in a subgroup", 4, [*arguments, "--pairs"], [("straggler", [rank], cause)]
+    for fault, (kind, cause) in [*STOPPING.items()] * 2:
+        size, rank = place()
+        size, rank = (max(size, 3), max(size, 3) - 1) if fault == "chain" else (size, rank)
+        yield kind, size, ["--fault", fault, "--rank", rank, "--steps", 8], [(kind, [rank], cause)]
+    for _ in range(20):
+        yield "healthy", place()[0], [], []
+
+
+def job(arguments):
+    sys.argv = ["job", *map(str, ["--work", WORK_S, "--steps", STEPS, *arguments])]
+    torch_otel.instrument()
+    runpy.run_path(str(JOBS / "faulty_job.py"))
+
+
+def findings(size, arguments):
+    folder = Path(tempfile.mkdtemp())  # not a context manager, which each child would also leave
+    may_hang = {"hang", "chain", "mismatch"} & set(arguments)
+
+    def all_stalled():
+        return (
+            may_hang
+            and len({s["rank"] for s in Telemetry.read(folder).named("stall", step=5)}) == size
+        )
+
+    ranks = forking.start_ranks(
+        size,
+        functools.partial(job, arguments),
+        folder / "log",
+        output_dir=folder,
+        stall_timeout=1.5,
+    )
+    forking.wait(ranks, 60, all_stalled)
+    found = summary.diagnose(sources.load(str(folder)).run)
+    shutil.rmtree(folder)
+    return [(finding.kind, finding.ranks, finding.cause) for finding in found]
+
+
+def main():
+    rows = defaultdict(list)
+    for row, size, arguments, expected in cases():
+        found = findings(size, arguments)
+        rows[row].append(found == expected)
+        if found != expected:
+            print(f"{size} ranks, {arguments}: expected {expected}, found {found}", file=sys.stderr)
+    print("| Planted | Runs | Right |\n|---|---|---|")
+    for row, results in rows.items():
+        print(f"| {row} | {len(results)} | {sum(results)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,199 @@
+"""What torch-otel costs a job: python -m benchmarks.overhead [PART...]"""
+
+import contextlib
+import math
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import timeit
+import venv
+from pathlib import Path
+
+from tests.support.launching import ROOT, environment, eventually, free_port, torchrun
+from tests.support.stack import Stack
+
+ROUNDS, COLLECTIVES = 9, 50
+STEPS_A_ROUND = 303  # three traced steps, at the default rate
+
+
+def per_step(entrants):
+    """CPU seconds a step, by round. Workers take turns, so that they share the machine's moods."""
+    with contextlib.ExitStack() as stack:
+        options = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.DEVNULL,
+        }
+        workers = [
+            stack.enter_context(
+                subprocess.Popen(
+                    module("contenders", *each), env=environment(), cwd=ROOT, text=True, **options
+                )
+            )
+            for each in entrants
+        ]
+
+        def one_round(worker):
+            print(STEPS_A_ROUND, file=worker.stdin, flush=True)
+            return float(worker.stdout.readline())
+
+        _, *rounds = ([one_round(worker) for worker in workers] for _ in range(ROUNDS + 1))
+    return list(zip(*rounds, strict=True))
+
+
+def added_over_bare(names, collectives):
+    """Microseconds a step, sorted, by name."""
+    bare, *rest = per_step([(name, 8, collectives) for name in ["bare torch", *names]])
+    return {
+        name: sorted((cost - base) * 1e6 for cost, base in zip(costs, bare, strict=True))
+        for name, costs in zip(names, rest, strict=True)
+    }
+
+
+def collectives():
+    from benchmarks.contenders import CONTENDERS
+
+    added = added_over_bare(list(CONTENDERS)[1:], COLLECTIVES)
+    print(
+        f"Added CPU per collective, at {COLLECTIVES} a step, with the step's own cost shared among them:"
+    )
+    for name, costs in added.items():
+        least, cost, most = (
+            each / COLLECTIVES for each in (costs[0], statistics.median(costs), costs[-1])
+        )
+        share = statistics.median(costs) / statistics.median(added["textbook"])
+        print(f"  {name:32} {cost:6.1f} us ({least:.1f} to {most:.1f})  {share:.3f} of textbook")
+
+
+def steps():
+    print("Added CPU per step, with no collective:")
+    for name, costs in added_over_bare(["torchtel", "torch-otel, hook tap"], 0).items():
+        print(f"  {name:32} {statistics.median(costs):6.0f} us ({costs[0]:.0f} to {costs[-1]:.0f})")
+
+
+def world_size():
+    sizes = (8, 16_384)
+    for size, costs in zip(
+        sizes, per_step([("torch-otel, hook tap", n, COLLECTIVES) for n in sizes]), strict=True
+    ):
+        cost = statistics.median(costs) * 1e6 / COLLECTIVES
+        print(f"CPU per collective, torch's included, at world size {size}: {cost:.1f} us")
+
+
+def step_time():
+    words = [*torchrun(), "-m", "benchmarks.transformer"]
+    printed = subprocess.check_output(list(map(str, words)), env=environment(), cwd=ROOT, text=True)
+    pairs = [tuple(map(float, line.split())) for line in printed.splitlines()]
+    changes = [ours / bare - 1 for bare, ours in pairs]
+    margin = 1.98 * statistics.stdev(changes) / math.sqrt(len(changes))
+    print(
+        f"Step time of {statistics.median(bare for bare, _ in pairs) * 1e3:.0f} ms: "
+        f"{statistics.mean(changes):+.2%} +- {margin:.2%} (95%, {len(pairs)} pairs of blocks)"
+    )
+
+
+def memory():
+    with tempfile.TemporaryDirectory() as folder, Stack(Path(folder)) as stack:
+        stack.start_jaeger()
+        endpoints = {
+            "up": stack.start_collector()["grpc"],
+            "down": f"http://127.0.0.1:{free_port()}",
+        }
+        for state, endpoint in endpoints.items():
+            variables = environment(OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
+            job = subprocess.run(
+                module("long_job"), env=variables, cwd=ROOT, capture_output=True, text=True
+            )
+            early, late, ended_at = map(float, job.stdout.split())
+            print(
+                f"Memory from step 10,000 to 100,000, collector {state}: {(late - early) / 1e6:+.1f} MB;"
+                f" exit took {time.time() - ended_at:.1f} s"
+            )
+
+
+def exit_delay():
+    from tests.test_harmless import sick_collector
+
+    def exit_takes(**variables):
+        with tempfile.TemporaryDirectory() as folder:
+            words = [sys.executable, ROOT / "tests" / "jobs" / "exporting_job.py"]
+            variables = environment(folder, **variables)
+            job = subprocess.Popen(
+                words,
+                env=variables,
+                cwd=folder,
+                stderr=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+            )
+            eventually(lambda: list(Path(folder).glob("*/*")))
+            Path(folder, "stop").touch()
+            start = time.perf_counter()
+            job.wait()
+            return time.perf_counter() - start
+
+    usual, both = (
+        exit_takes(),
+        {f"OTEL_{s}_EXPORTER": "torch_otel_file,otlp" for s in ("TRACES", "METRICS")},
+    )
+    for kind in ("refusing", "silent", "slow"):
+        for protocol in ("grpc", "http/protobuf"):
+            with sick_collector(kind) as endpoint:
+                took = exit_takes(
+                    OTEL_EXPORTER_OTLP_ENDPOINT=endpoint,
+                    OTEL_EXPORTER_OTLP_PROTOCOL=protocol,
+                    **both,
+                )
+            print(f"Exit delay with a {kind} collector, {protocol}: {took - usual:.1f} s")
+
+
+def start_up():
+    """Against an environment that is this one without our package."""
+    launch = "from opentelemetry.instrumentation.auto_instrumentation import run; run()"
+    with tempfile.TemporaryDirectory() as folder:
+        times = {Path(folder, name, "bin", "python"): [] for name in ("without", "with")}
+        for python in times:
+            venv.create(python.parents[1], symlinks=True)
+            (site,) = python.parents[1].glob("lib/*/site-packages")
+            for entry in Path(sysconfig.get_path("purelib")).iterdir():
+                if python.parents[1].name == "with" or "instrumentation_pytorch" not in entry.name:
+                    os.symlink(entry, site / entry.name)
+        for _ in range(31):
+            for python, taken in times.items():
+                start = time.perf_counter()
+                subprocess.run(
+                    [python, "-c", launch, python, "-c", "pass"], env=environment(), check=True
+                )
+                taken.append(time.perf_counter() - start)
+    without, with_us = map(statistics.median, times.values())
+    print(
+        f"Launcher start-up: {(with_us - without) * 1e3:+.0f} ms over its own {without * 1e3:.0f} ms"
+    )
+
+
+def wait_counter():
+    setup = (
+        "from torch_otel import wait_counter; bare = lambda: None; timed = wait_counter('x')(bare)"
+    )
+    bare, decorated, block = (
+        min(timeit.repeat(code, setup, number=200_000, repeat=5)) / 200_000 * 1e6
+        for code in ("bare()", "timed()", "with wait_counter('x'): pass")
+    )
+    print(f"wait_counter: {decorated - bare:.2f} us as a decorator, {block:.2f} us as a block")
+
+
+def module(name, *arguments):
+    return [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+
+
+PARTS = [collectives, steps, world_size, step_time, memory, exit_delay, start_up, wait_counter]
+
+if __name__ == "__main__":
+    by_name = {part.__name__: part for part in PARTS}
+    if unknown := set(sys.argv[1:]) - by_name.keys():
+        sys.exit(f"no part {unknown.pop()}; the parts are {', '.join(by_name)}")
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()

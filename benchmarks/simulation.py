@@ -1,0 +1,99 @@
+"""A large job's telemetry with no job: made-up records go through our real span and metric code."""
+
+import random
+import time
+from typing import NamedTuple
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from torch_otel.identity import Identity
+from torch_otel.pump import Pump
+from torch_otel.recorder import Recorder
+from torch_otel.records import Collective, Group, Phase, Step
+from torch_otel.settings import Settings
+
+BUCKETS, STEP_S, DELAY_S = 4, 0.13, 0.03
+
+
+class Exported(NamedTuple):
+    spans: list
+    metrics: object
+
+
+class World:
+    """DDP, in which `straggler` is late with its data."""
+
+    def __init__(self, size, straggler, steps, **settings):
+        self.size, self.straggler, self.steps = size, straggler, steps
+        self.settings = Settings(**settings)
+        self.began = time.perf_counter()
+
+    def run(self, rank):
+        resource = Resource.create(
+            {"service.name": "simulated", "service.instance.id": f"rank-{rank}"}
+        )
+        spans, metrics = InMemorySpanExporter(), InMemoryMetricReader()
+        tracing = TracerProvider(resource=resource, shutdown_on_exit=False)
+        tracing.add_span_processor(SimpleSpanProcessor(spans))
+        metering = MeterProvider([metrics], resource, shutdown_on_exit=False)
+        identity = Identity(
+            "simulated", None, rank, self.size, rank % 8, f"node{rank // 8}", agreed=True
+        )
+        recorder = Recorder(self.settings, identity)
+        pump = Pump(recorder, tracing, metering)
+        pump.start()
+        group, noise = Group("0", "0", range(self.size), "gloo"), random.Random(rank)
+        recorder.groups.add(group)
+        for number in range(self.steps):
+            for record in self._step(number, group, noise, late=rank == self.straggler):
+                recorder.add(record)
+        pump.turn(everything=True)
+        collected = metrics.get_metrics_data()
+        pump.exit(None, {})
+        assert pump.drain(60, metrics_too=False)
+        pump.stop()
+        return Exported(list(spans.get_finished_spans()), collected)
+
+    def _step(self, number, group, noise, late):
+        start = self.began + number * STEP_S
+        forward = start + 0.01 + DELAY_S * late + noise.uniform(0, 0.002)
+        backward, reduced, end = forward + 0.03, start + 0.12, start + STEP_S - 0.001
+        yield Phase("data", start, forward)
+        yield Phase("forward", forward, backward)
+        yield Phase("backward", backward, reduced)
+        for bucket in range(1, BUCKETS + 1):
+            call = Collective("all_reduce", group, 25 * 2**20, "float32", backward + 0.01 * bucket)
+            call.origin, call.end = "ddp", reduced - 0.001 * (BUCKETS - bucket)
+            call.sequence = group.issued = group.issued + 1
+            yield call
+        yield Phase("optimizer", reduced, end)
+        step = Step(number, start, end)
+        step.inferred_samples = 32
+        yield step
+
+
+def deliver(world, stack):
+    """Through a node's agent and the gateway. Returns the count of spans that were sent."""
+    from opentelemetry.exporter.otlp.proto.grpc.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+
+    gateway = stack.start_collector("collector.yaml", "scale/gateway.yaml")["grpc"]
+    agent = stack.start_collector(
+        "scale/agent.yaml", GATEWAY_ENDPOINT=gateway.removeprefix("http://")
+    )["grpc"]
+    to_traces, to_metrics = (
+        OTLPSpanExporter(agent, timeout=60),
+        OTLPMetricExporter(agent, timeout=60),
+    )
+    sent = 0
+    for rank in range(world.size):
+        spans, metrics = world.run(rank)
+        results = [to_traces.export(spans), to_metrics.export(metrics), to_metrics.export(metrics)]
+        assert {result.name for result in results} == {"SUCCESS"}
+        sent += len(spans)
+    return sent

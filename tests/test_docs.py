@@ -1,0 +1,100 @@
+"""The docs' code runs, the examples run, and the reference matches the definitions."""
+
+import importlib.util
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support.launching import ROOT, free_port
+from torch_otel import names, settings
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = (ROOT / "docs" / "telemetry.md").read_text()
+NEEDS = {
+    "torchtnt_unit": "torchtnt",
+    "hugging_face_trainer": "transformers",
+    "lightning_module": "lightning",
+}
+NEEDS["torchrec_pipeline"] = "torchrec"
+
+
+def blocks(language):
+    """Blocks marked `shell` need Docker, a cluster or a fresh clone, and are not run."""
+    return [
+        pytest.param(code, id=f"{page.name}-{index}")
+        for page in PAGES
+        for index, code in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+        )
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_blocks_run(job, code):
+    job.start(sys.executable, "-c", code).wait()
+
+
+@pytest.mark.parametrize("code", blocks("sh"))
+def test_sh_blocks_run(job, code):
+    shutil.copy(ROOT / "examples" / "ddp.py", job.folder / "train.py")
+    job.out = job.folder / "torch-otel-runs"
+    shutil.copytree(ROOT / "tests" / "fixtures", job.out)
+    job.start("bash", "-euo", "pipefail", "-c", code, PET_MASTER_PORT=free_port()).wait()
+
+
+@pytest.mark.parametrize(
+    "example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem
+)
+def test_examples_run_as_their_first_line_says(job, example):
+    if not importlib.util.find_spec(NEEDS.get(example.stem, "torch")):
+        pytest.skip(f"{NEEDS[example.stem]} is not installed")
+    line = example.read_text().partition("\n")[0].strip('"').partition(": ")[2]
+    job.out = job.folder / "torch-otel-runs"
+    job.start(
+        "bash",
+        "-c",
+        line.replace(example.name, shlex.quote(str(example))),
+        PET_MASTER_PORT=free_port(),
+    )
+    assert ", 10 steps." in job.wait().output
+
+
+def test_the_reference_has_every_metric_as_it_is_defined():
+    documented = re.findall(
+        r"^\| `([\w.]+)` \| (histogram|counter|up-down counter|gauge) \| `(.*?)` \| (.*?) \|",
+        REFERENCE,
+        re.M,
+    )
+    assert documented == [metric[:4] for metric in names.METRICS]
+
+
+def test_the_docs_have_every_name_and_setting():
+    text = REFERENCE + (ROOT / "docs" / "torchrec.md").read_text()
+    defined = [
+        value for name, value in vars(names).items() if name.isupper() and isinstance(value, str)
+    ]
+    assert [name for name in defined if f"`{name}" not in text] == []
+    table = (ROOT / "docs" / "settings.md").read_text()
+    for name, default in settings.Settings._field_defaults.items():
+        assert (
+            f"| `{name.upper()}` | {'the attempt id' if default is None else f'`{default}`'} |"
+            in table
+        )
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_cluster_recipes_parse():
+    recipes = ROOT / "collector-config" / "scale"
+    assert subprocess.run(["bash", "-n", recipes / "job.sbatch"]).returncode == 0
+    kinds = [each["kind"] for each in yaml.safe_load_all((recipes / "kubernetes.yaml").read_text())]
+    assert kinds == ["DaemonSet", "Service", "Deployment", "Service"]
