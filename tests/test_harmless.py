@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import pickle
 import random
 import signal
 import socket
@@ -167,3 +168,23 @@ def test_export_resumes_when_the_collector_returns(job):
         eventually(lambda: "Failed to export" in job.output)
         stack.start_collector(grpc=address)
         assert eventually(lambda: stack.traces("exporting_job").named("step"))
+
+
+def saving(tensor):
+    torch.save(tensor, "unused")
+
+
+def test_torchscript_and_pickling_take_patched_functions(record):
+    load = torch.load
+    frozen = torch.jit.freeze(torch.jit.script(torch.nn.Linear(2, 1).eval()))
+    record()
+    assert torch.nn.Sequential(frozen).eval().train().training
+    assert "aten::save" in str(torch.jit.script(saving).graph)
+    assert [pickle.loads(pickle.dumps(each)) for each in (load, torch.load)] == [load, torch.load]
+
+
+def test_a_ranks_helper_process_does_not_pose_as_the_rank(job):
+    job.ranks("helped_job.py").wait()
+    assert len(list(job.folder.glob("saved-*"))) == 4
+    assert sorted(span["rank"] for span in job.telemetry.named("rank.exit")) == [0, 1]
+    assert job.output.count("telemetry goes to") == 1

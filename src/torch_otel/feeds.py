@@ -14,6 +14,7 @@ from torch_otel.device import DeviceClock, Mark
 from torch_otel.records import Epoch
 
 _MOST_FETCHES = 512
+_DEEPEST_PREFETCH = 4
 _ADJACENT_S = 0.005
 
 
@@ -51,13 +52,15 @@ class Feeds:
 
     def arrived(self, feed: Feed, samples: int | None, *, under_no_grad: bool) -> None:
         """A loader gave a batch, or with `samples` None had no more."""
-        if under_no_grad and feed.batches and feed.epoch is None:
+        latest = self._latest
+        interrupts = latest is not None and latest is not feed and latest.fetched and latest.batches
+        if under_no_grad and feed.epoch is None and (feed.batches or interrupts):
             feed.evaluating = True
         if samples is None:
             feed.exhausted = True
         else:
             feed.batches.append(samples)
-            self._latest = feed
+            self._latest = latest if feed.evaluating else feed
 
     def waited(self, fetch: Fetch) -> None:
         if len(self.fetches) == _MOST_FETCHES:
@@ -81,11 +84,13 @@ class Feeds:
     def waits(self, since: float) -> list[Fetch]:
         """The latest unbroken run of waits for training data."""
         source, run = self.source(), list[Fetch]()
+        # A prefetcher may be into the next epoch while training finishes this one.
+        upcoming = self._latest if self._latest and not self._latest.exhausted else None
         for fetch in reversed(self.fetches.copy()):
             if source is None or fetch.start < since:
                 break
             adjacent = bool(run) and run[-1].start - fetch.end < _ADJACENT_S
-            if fetch.feed is source:
+            if fetch.feed is source or (source.exhausted and fetch.feed is upcoming):
                 belongs = not fetch.opening or adjacent
             else:  # a loader zipped with ours
                 other = fetch.feed
@@ -99,10 +104,32 @@ class Feeds:
         while self.fetches:
             self._clock.release(*self.fetches.popleft().marks)
 
-    def consume(self, feed: Feed, passes: int) -> int:
-        """The samples of a step that made `passes` backward passes over `feed`."""
-        # Extra batches in a feed's first step are a prefetcher filling up. Later they were used.
-        several_a_pass = feed is self.current and feed.fetched > passes
-        count = len(feed.batches) if several_a_pass else min(passes, len(feed.batches))
+    def take(self) -> tuple[Feed, int] | None:
+        """The feed and samples of the batch that a backward pass has used."""
+        feed = self.source()
+        if feed is None:
+            return None
         self.current = feed
-        return sum(feed.batches.popleft() for _ in range(count))
+        return feed, feed.batches.popleft()
+
+    def evaluation_end(self, since: float) -> float | None:
+        """When a loader that feeds no training was last read, if one was."""
+        foreign = (f for f in self.fetches if f.start >= since and not f.opening)
+        ends = [
+            f.end
+            for f in foreign
+            if f.feed.epoch is None
+            and f.feed is not self.current
+            and (f.feed.evaluating or f.feed.exhausted)
+        ]
+        return max(ends, default=None)
+
+    def settle(self, feed: Feed, used: int, *, first_step: bool) -> int:
+        """At a step's end: the samples of the batches that it fetched beyond one a pass."""
+        if feed.fetched <= used:
+            return 0
+        if first_step and len(feed.batches) <= _DEEPEST_PREFETCH:
+            return 0  # a prefetcher filling up
+        extra = 0 if first_step else sum(feed.batches)  # at the start: skipped, as on a resume
+        feed.batches.clear()
+        return extra

@@ -31,7 +31,7 @@ def measure(closed: ClosedStep, previous_end: float | None) -> Figures:
     since = start if previous_end is None else min(previous_end, start)
     phases: list[Phase] = []
     collectives: list[Collective] = []
-    pauses: dict[str, list[Span]] = {"gc": [], "wait": [], "checkpoint": []}
+    pauses: dict[str, list[Span]] = {"gc": [], "wait": [], "evaluation": [], "checkpoint": []}
     for record in (*closed.before, *closed.records):
         if type(record) is Collective:
             collectives.append(record)
@@ -50,7 +50,7 @@ def measure(closed: ClosedStep, previous_end: float | None) -> Figures:
             totals[phase.name] = totals.get(phase.name, 0.0) + length
     inferred = {"samples": closed.step.inferred_samples} if closed.step.inferred_samples else {}
     figures = Figures(
-        duration=end - start,
+        duration=end - start - overlap(pauses["evaluation"], start, end),
         gap=None if previous_end is None else start - since,
         phases=totals,
         gc=overlap(pauses["gc"], start, end),
@@ -68,7 +68,8 @@ def measure(closed: ClosedStep, previous_end: float | None) -> Figures:
     figures.communication = overlap(busy, start, end)
     figures.exposed = min(overlap(blocked, start, end), figures.communication)
 
-    idle = union(blocked + pauses["checkpoint"]) if pauses["checkpoint"] else blocked
+    set_aside = pauses["checkpoint"] + pauses["evaluation"]
+    idle = union(blocked + set_aside) if set_aside else blocked
     excluded = union(idle + pauses["gc"]) if pauses["gc"] else idle
     own = dict.fromkeys(names.CAUSES, 0.0)
     for phase in phases:

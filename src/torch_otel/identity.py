@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from torch_otel import names
 
 _instrumentations = itertools.count()
+_SEAT = "_TORCH_OTEL_SEAT"
 
 
 class Store(Protocol):
@@ -80,6 +81,25 @@ class Identity:
         """The trace id and root span id that `key` has in this attempt."""
         digest = _digest(self.attempt_id, *key)
         return int.from_bytes(digest[:16], "big") or 1, int.from_bytes(digest[16:], "big") or 1
+
+
+def take_seat(taken: bool) -> None:
+    """Tell the processes that this one starts whether it is a rank in a world."""
+    if taken:
+        os.environ[_SEAT] = f"{os.getpid()} {_launch()}"
+    elif os.environ.get(_SEAT, "").startswith(f"{os.getpid()} "):
+        del os.environ[_SEAT]
+
+
+def helps_a_rank() -> bool:
+    """A rank's helper, such as one that saves checkpoints, inherits `RANK` and is no rank."""
+    pid, _, launch = os.environ.get(_SEAT, "").partition(" ")
+    return pid not in ("", str(os.getpid())) and launch == _launch()
+
+
+def _launch() -> str:
+    variables = ("RANK", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
+    return _digest(*map(os.environ.get, variables))[:4].hex()
 
 
 def _digest(*parts: object) -> bytes:

@@ -47,6 +47,11 @@ class Patches:
         if isinstance(owner, ModuleType):
             # `from torch.distributed import new_group` may run before us, or before the undo.
             _rebind(name, original, wrapper)
+            home = sys.modules.get(original.__module__)
+            if home is not owner and getattr(home, name, None) is wrapper:
+                # Pickle finds a function in its module, and must find both the old and the new.
+                setattr(home, name, original)
+                wrapper.__module__ = owner.__name__
             self.on_undo(lambda: _rebind(name, wrapper, original))
         else:
             self.replace(owner, name, wrapper)

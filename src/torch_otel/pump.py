@@ -87,6 +87,8 @@ class Pump:
 
     def drain(self, timeout: float, *, metrics_too: bool = True) -> bool:
         """Export all that is finished. Gives up when one flush takes longer than `timeout`."""
+        if self._stopped:
+            return True
         self.turn(everything=True)
         while True:
             last = not self.reducer.traces.outbox

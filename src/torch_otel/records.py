@@ -120,7 +120,7 @@ class Operation(Timed):
 
 
 class Pause(Timed):
-    """The training thread waited for communication (`wait`) or collected garbage (`gc`)."""
+    """The training thread waited for communication (`wait`), or ran `gc` or `evaluation`."""
 
     def __init__(self, name: str, start: float, end: float) -> None:
         self.name = name
@@ -160,7 +160,7 @@ class LateItems(Timed):
 
     name = "items"
 
-    def __init__(self, number: int, time: float, items: dict[str, float]) -> None:
-        self.number = number
+    def __init__(self, step: Step, time: float, items: dict[str, float]) -> None:
+        self.step = step
         self.start = self.end = time
         self.items = items

@@ -105,7 +105,7 @@ class Reducer:
                 timeline.add_step(record)
             elif type(record) is LateItems:
                 if not timeline.add_items(record):
-                    self.totals.add_items("train", record.items)
+                    self._count_after_the_fact(record)
             else:
                 timeline.open.append(record)
                 if record.name in ("gc", "wait"):
@@ -122,6 +122,13 @@ class Reducer:
                 self._watchdog.note_progress(call.end)
             elif call.outlived_untraced_step:
                 timeline.outside.append(call)
+
+    def _count_after_the_fact(self, late: LateItems) -> None:
+        """Its step is written, with the inferred samples, and a counter can't take those back."""
+        items = dict(late.items)
+        if "samples" in items:
+            items["samples"] = max(items["samples"] - late.step.inferred_samples, 0)
+        self.totals.add_items(late.step.mode, items)
 
     @guarded
     def _write_steps(self, now: float, everything: bool) -> None:

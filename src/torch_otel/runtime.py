@@ -17,7 +17,7 @@ from opentelemetry import metrics, trace
 from torch_otel import guard, meters, names, sdk_internals, wait_counters
 from torch_otel.export import otlp, sdk
 from torch_otel.guard import guarded
-from torch_otel.identity import Identity
+from torch_otel.identity import Identity, helps_a_rank, take_seat
 from torch_otel.patches import Function, Patches
 from torch_otel.pump import Pump, force_flush
 from torch_otel.recorder import Recorder
@@ -73,6 +73,7 @@ class Runtime:
     def close(self) -> None:
         self.finish()
         otlp.cancel_exit()
+        take_seat(False)
         self.recorder.retire()
         wait_counters.on_first_use.clear()
         atexit.unregister(self._at_exit)
@@ -114,12 +115,13 @@ class Runtime:
         self.recorder.on_run_known = guarded(self.announce)
         self._pump: Pump | None = None
         self._pid = os.getpid()
+        self._is_helper = helps_a_rank()
         self._announced = False
         wait_counters.on_first_use[:] = [self.recorder.wake]
 
     @guarded
     def _wake(self) -> None:
-        if self.never_wakes():
+        if self._is_helper or self.never_wakes():
             self.recorder.retire()
             return
         session = self.session

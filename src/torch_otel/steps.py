@@ -17,10 +17,12 @@ from opentelemetry import context, trace
 from torch_otel import memory
 from torch_otel.device import Mark
 from torch_otel.feeds import Feed, Feeds, Fetch
-from torch_otel.records import Attributes, Epoch, Failure, LateItems, Phase, Step
+from torch_otel.records import Attributes, Epoch, Failure, LateItems, Pause, Phase, Step
 
 if TYPE_CHECKING:
     from torch_otel.recorder import Recorder
+
+_MOST_FEEDS = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -30,9 +32,9 @@ class OpenStep:
     start: float | None = None
     start_mark: Mark | None = None
     passes: int = 0
-    feed: Feed | None = None
+    batches: list[tuple[Feed, int]] = field(default_factory=list)
+    """The feed and samples of each that it has trained on."""
     fed: set[Feed] = field(default_factory=set)
-    samples: int | None = None
     items: dict[str, float] = field(default_factory=dict)
     attributes: Attributes = field(default_factory=dict)
     optimizers: set[Hashable] = field(default_factory=set)
@@ -82,6 +84,8 @@ class Steps:
             return
         if samples is not None:
             feed.fetched += 1
+            if len(self.open.fed) >= _MOST_FEEDS:  # a process that only ever evaluates
+                self.open.fed.clear()
             self.open.fed.add(feed)
         self.feeds.waited(fetch)
         if self.declared:
@@ -102,6 +106,7 @@ class Steps:
         self._begin_work(name, now)
         if name == "backward":
             self.open.passes += 1
+            self._take_batch()
             if not self.open.saw_forward:
                 self._infer("forward", now, mark)  # a plain model has no hook of ours
         self.open.saw_forward = name == "forward"
@@ -220,7 +225,7 @@ class Steps:
         totals = self.open.items
         # With no loader in sight, where the last step got its items shows the loop's habit.
         if not begun and self.last and self.last.items.keys().isdisjoint(items):
-            late = LateItems(self.last.number, perf_counter(), items)
+            late = LateItems(self.last, perf_counter(), items)
             self._recorder.add(late)
             return
         for unit, count in items.items():
@@ -248,8 +253,9 @@ class Steps:
     def _begin_work(self, name: str, now: float) -> None:
         self._recorder.training_thread = threading.get_ident()
         step, waits = self.open, self.feeds.waits(self._floor)
-        step.feed = step.feed or self.feeds.source()
-        if step.start is None:
+        if step.start is not None and not self.declared and self.feeds.fetches:
+            self._set_evaluation_aside(waits)
+        elif step.start is None:
             if waits:
                 step.start, step.start_mark = waits[0].start, self._share(waits[0].marks[0])
             else:
@@ -260,6 +266,18 @@ class Steps:
                     self._free(since, None)
                 step.start, step.start_mark = since, self._share(self._free_mark)
         self._claim_waits(waits)
+
+    def _set_evaluation_aside(self, waits: list[Fetch]) -> None:
+        """Accumulation may run on from one epoch to the next, with evaluation in between."""
+        end = self.feeds.evaluation_end(self._free_since)
+        if end is not None and not any(wait.feed.exhausted for wait in waits):
+            end = waits[0].start if waits else end
+            self._recorder.add(Pause("evaluation", self._free_since, end))
+            self._free(end, None)
+
+    def _take_batch(self) -> None:
+        if batch := self.feeds.take():
+            self.open.batches.append(batch)
 
     def _claim_waits(self, waits: list[Fetch]) -> None:
         if len(waits) > 1 and waits[0].opening:  # starting the loader is part of its first wait
@@ -283,13 +301,10 @@ class Steps:
         if self.declared:
             return
         step = self.open
-        same_iteration = (
-            self.last is not None
-            and bool(self._stepped)
-            and self._stepped.isdisjoint(step.optimizers)
-            and not (step.fed and step.passes)
-        )
-        self._close(extend=same_iteration)
+        # A framework's step may only have fetched the batch that this optimizer then trained on.
+        own_batch = None in self._stepped and step.fed and step.passes
+        another_optimizer = self._stepped and self._stepped.isdisjoint(step.optimizers)
+        self._close(extend=bool(self.last and another_optimizer and not own_batch))
 
     def _close(
         self, *, extend: bool = False, joined: bool = False, error: BaseException | None = None
@@ -300,7 +315,10 @@ class Steps:
         record.mode, record.joined, record.attributes = step.mode, joined, step.attributes
         if self.global_offset is not None:
             record.global_number = record.number + self.global_offset
-        if not extend and not joined:
+        if extend and not step.fed:  # a second pass over the batch that was counted
+            for feed, samples in reversed(step.batches):
+                feed.batches.appendleft(samples)
+        elif not joined:
             self._count_items(step, record)
         record.items.update(step.items)
         if error is not None:
@@ -320,21 +338,23 @@ class Steps:
         if record.number == 0:
             self._recorder.on_run_known()
         self._reset(now, mark)
-        if step.feed:
-            self._end_epoch_if_spent(step.feed)
+        if step.batches:
+            self._end_epoch_if_spent(step.batches[-1][0])
 
     def _count_items(self, step: OpenStep, record: Step) -> None:
-        feed = step.feed = step.feed or self.feeds.source()
-        samples = step.samples
-        if feed is not None:
-            consumed = self.feeds.consume(feed, max(step.passes, 1))
-            samples = consumed if samples is None else samples
+        if not step.passes:
+            self._take_batch()
+        record.epoch = self.epoch
+        for feed in dict.fromkeys(feed for feed, _ in step.batches):
+            used = [samples for source, samples in step.batches if source is feed]
+            extra = self.feeds.settle(feed, len(used), first_step=feed.epoch is None)
+            record.inferred_samples += sum(used) + extra
             feed.epoch = feed.epoch or self.epoch or Epoch(next(self._epochs), feed.start)
-        record.epoch = self.epoch or (feed.epoch if feed else None)
-        record.inferred_samples = samples or 0
+            record.epoch = self.epoch or feed.epoch
 
     def _end_epoch_if_spent(self, feed: Feed) -> None:
-        spent = feed.exhausted and not feed.batches and feed is not self.open.feed
+        in_use = any(source is feed for source, _ in self.open.batches)
+        spent = feed.exhausted and not feed.batches and not in_use
         if spent and feed.epoch and feed.epoch is not self.epoch and self.last:
             feed.epoch.end = feed.epoch.end or self.last.end
 

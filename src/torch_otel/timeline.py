@@ -55,7 +55,7 @@ class Timeline:
         self._last_duration = step.end - step.start
 
     def add_items(self, late: LateItems) -> bool:
-        if not self.held or self.held[-1].step.number != late.number:
+        if not self.held or self.held[-1].step.number != late.step.number:
             return False
         totals = self.held[-1].step.items
         for unit, count in late.items.items():
@@ -100,7 +100,8 @@ class Timeline:
             closed.records += self.open
             closed.last_part = part
             closed.step.attributes.update(part.attributes)
-            self.add_items(LateItems(part.number, part.end, part.items))
+            self.add_items(LateItems(part, part.end, part.items))
+            closed.step.inferred_samples += part.inferred_samples
         else:
             self._hold = max(self._hold, 2 * (part.end - part.start))
             self._put_outside(self.open)

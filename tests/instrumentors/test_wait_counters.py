@@ -5,8 +5,8 @@ import time
 
 import pytest
 import torch
-
 from opentelemetry.instrumentation.pytorch import WaitCounterInstrumentor, wait_counters
+
 from torch_otel import wait_counter
 
 

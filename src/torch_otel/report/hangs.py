@@ -16,7 +16,7 @@ def standing_stall(rank: Rank) -> Stall | None:
     stall = rank.stall
     if stall is None or rank.went_on_at > stall.span.end:
         return None
-    finished = rank.exit is not None and rank.exit.error is None and not standing_error(rank)
+    finished = rank.exit and rank.exit.error is None and not standing_error(rank)
     return None if finished else stall
 
 

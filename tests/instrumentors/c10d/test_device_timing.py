@@ -7,9 +7,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from opentelemetry.instrumentation.pytorch.c10d import calls, flight_recorder, groups
 from torch.utils.data import DataLoader
 
-from opentelemetry.instrumentation.pytorch.c10d import calls, flight_recorder, groups
 from tests.support.fake_device import FakeDevice
 from tests.support.launching import eventually
 from torch_otel import device as device_module

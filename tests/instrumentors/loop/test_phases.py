@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from opentelemetry.instrumentation.pytorch.loop import batches
 from torch import nn
 from torch.utils.data import DataLoader
 
 import torch_otel
-from opentelemetry.instrumentation.pytorch.loop import batches
 
 PHASES = ["data", "forward", "backward", "optimizer"]
 PAUSE = 0.25
@@ -261,3 +261,46 @@ def test_checkpoints_get_one_span_and_a_wait_counter(record, tmp_path):
             f"torch.distributed.checkpoint.{action}",
         ]
         assert telemetry.total("pytorch.wait_counter.calls", name=f"checkpoint.{action}") == 2
+
+
+def test_accumulation_across_epochs_keeps_its_samples_and_leaves_out_evaluation(record):
+    recording, model, passes = record(), nn.Linear(4, 1), 0
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        for batch in loader(12):
+            model(batch).sum().backward()
+            if (passes := passes + 1) % 2 == 0:
+                optimizer.step()
+        evaluate_under_no_grad(model)
+    telemetry = recording.finish()
+    assert telemetry.step_values("step.items.samples") == [8, 8, 8]
+    assert len(telemetry.named("data", step=1)) == 2
+    assert telemetry.total("pytorch.step.duration") < PAUSE
+
+
+def test_batches_skipped_on_a_resume_are_not_counted(record):
+    recording, data = record(), loader(40)
+    train(batch for epoch in range(2) for i, batch in enumerate(data) if epoch or i >= 6)
+    telemetry = recording.finish()
+    assert [epoch["epoch.steps"] for epoch in telemetry.named("epoch")] == [4, 10]
+    assert len(telemetry.named("data", step=4)) == 1
+
+
+def test_a_validation_batch_inside_an_iteration_is_not_trained_on(record):
+    def peeking():
+        for batch in loader():
+            with torch.no_grad():
+                next(iter(loader(50, 25)))
+            yield batch
+
+    recording = record()
+    train(peeking())
+    assert recording.finish().step_values("step.items.samples") == [4, 4, 2]
+
+
+def test_a_process_that_only_evaluates_stays_dormant_and_bounded(record):
+    recording = record()
+    for _ in range(300):
+        list(loader())
+    assert not recording.recorder.awake
+    assert len(recording.recorder.steps.open.fed) <= 64

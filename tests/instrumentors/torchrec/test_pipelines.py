@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import inspect
 import time
@@ -55,10 +56,15 @@ def three_epochs(make):
 
 
 @pytest.mark.parametrize("kind", every_pipeline(), ids=lambda kind: kind.__name__)
-def test_every_pipeline_that_runs_on_cpu_is_unchanged(record, lone_world, kind):
+def test_every_pipeline_that_runs_on_cpu_is_unchanged(record, lone_world, kind, monkeypatch):
     def make(model, optimizer):
         if kind is train_pipelines.StagedTrainPipeline:
-            return kind([train_pipelines.PipelineStage("copy", lambda batch: batch, None)])
+            stream = torch.Stream(CPU)  # it has only device streams in mind, so these are faked
+            monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+            monkeypatch.setattr(torchrec_job.Batch, "record_stream", lambda *args: None)
+            return kind(
+                [train_pipelines.PipelineStage("copy", lambda batch: batch, stream)], False, stream
+            )
         options = {"site_fqn": "bottom"} if "site_fqn" in inspect.signature(kind).parameters else {}
         if "PT2" in kind.__name__:
             options["compile_configs"] = train_pipelines.TorchCompileConfig(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import multiprocessing
 import os
 import signal
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ _NOTE = "torch-otel.json"
 
 def leave_note(identity: Identity) -> None:
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
-    if "attempt_" in error_file:
+    if "attempt_" in error_file and multiprocessing.parent_process() is None:
         with contextlib.suppress(OSError):
             Path(error_file).with_name(_NOTE).write_text(json.dumps(dataclasses.asdict(identity)))
 
@@ -38,7 +39,8 @@ def install(patches: Patches, runtime: Runtime) -> None:
             if failure.exitcode == -signal.SIGTERM:
                 continue  # the agent's own doing
             with contextlib.suppress(OSError, ValueError):  # it died before it joined
-                note = json.loads(Path(failure.error_file).with_name(_NOTE).read_text())
+                error_file = call.args[0]._pcontext.error_files[failure.local_rank]
+                note = json.loads(Path(error_file).with_name(_NOTE).read_text())
                 runtime.speak_for(Identity(**note), failure.exitcode)
 
     def patch(module: Any) -> None:

@@ -18,6 +18,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from torch_otel import names, ranks
 from torch_otel.guard import guarded, warn_once
+from torch_otel.identity import take_seat
 from torch_otel.patches import Patches
 from torch_otel.records import MOST_TEXT, Attributes, Group, Operation
 from torch_otel.runtime import Runtime
@@ -68,6 +69,7 @@ class Groups:
         self._worlds += 1
         self._mesh_dimensions.clear()
         identity.rank, identity.world_size = world.rank(), world.size()
+        take_seat(world.size() > 1)
         backend = str(c10d.get_backend(world))
         recorder.facts.update({names.BACKEND: backend, **_backend_version(backend)})
         if not identity.agreed:
@@ -154,6 +156,7 @@ def install(patches: Patches, runtime: Runtime, groups: Groups) -> None:
         yield
         if not c10d.is_initialized():
             runtime.recorder.left_world_at = perf_counter()
+            take_seat(False)
 
     def mesh(call: Call) -> Iterator[None]:
         yield

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.c10d.waits import device_wait
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses

@@ -29,7 +29,7 @@ def install(patches: Patches, runtime: Runtime) -> None:
     def watch_train(original: Function) -> Function:
         @skip_frame
         def train(self: Any, *args: Any, **kwargs: Any) -> Any:  # runs per module: kept bare
-            evaluating = not self.training
+            evaluating = not getattr(self, "training", True)  # a frozen script has none
             result = original(self, *args, **kwargs)
             if evaluating and self.training and not torch.compiler.is_dynamo_compiling():
                 back_in_training()

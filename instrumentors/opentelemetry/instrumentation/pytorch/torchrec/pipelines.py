@@ -55,7 +55,7 @@ def install(patches: Patches, runtime: Runtime) -> None:
         if step is None:
             return
         # A staged pipeline ends with None. Others return what the model does, which may be None.
-        idle = not (step.passes or step.optimizers or (step.feed or steps.feeds.source()))
+        idle = not (step.passes or step.optimizers or steps.feeds.source())
         if isinstance(call.error, StopIteration) or (
             idle and not call.error and call.result is None
         ):
