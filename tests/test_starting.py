@@ -59,7 +59,7 @@ def test_the_launcher_imports_neither_torch_nor_our_machinery(job):
 
 
 def test_instrument_works_before_torch_is_imported_and_parts_can_be_disabled(job):
-    code = f"import runpy, torch_otel; torch_otel.instrument(); runpy.run_path('{JOBS / 'ddp_job.py'}', run_name='__main__')"
+    code = f"import torch_otel; torch_otel.instrument(); exec(open('{JOBS / 'ddp_job.py'}').read())"
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 1, "RANK": 0}
     job.start(
         sys.executable,

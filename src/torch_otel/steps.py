@@ -64,7 +64,7 @@ class Steps:
         self._clock = recorder.device
         self._epochs = itertools.count()
         self._phase_mark: Mark | None = None
-        self._optimizer_depth = 0
+        self.optimizer_depth = 0
         self._stepped: set[Hashable] = set()
         self._floor = self._free_since = perf_counter()
         self._free_mark: Mark | None = None
@@ -125,7 +125,7 @@ class Steps:
         phase.end = end
         self.phase = self._phase_mark = None
         self._free(end, mark)
-        if self._optimizer_depth:
+        if self.optimizer_depth:
             self.enter("optimizer")  # its closure has returned
         elif phase.name == "backward" and self.open.optimizers and error is None:
             self._end_detected()  # the optimizers ran inside backward
@@ -137,10 +137,10 @@ class Steps:
         if depth == 1:
             self._drop_failed_optimizer()
             self.enter("optimizer")
-        self._optimizer_depth = depth
+        self.optimizer_depth = depth
 
     def leave_optimizer(self, depth: int, optimizer: Hashable) -> None:
-        self._optimizer_depth, self.has_optimizer = depth - 1, True
+        self.optimizer_depth, self.has_optimizer = depth - 1, True
         if depth > 1 or (self.explicit and not self.declared):
             return
         self.open.optimizers.add(optimizer)
@@ -203,7 +203,7 @@ class Steps:
 
     def end_declared(self, step: OpenStep, error: BaseException | None = None) -> None:
         if step is self.open:
-            self._optimizer_depth = 0
+            self.optimizer_depth = 0
             if self.phase is not None:
                 self.leave(self.phase, error)
             self._detach(step)
@@ -380,7 +380,7 @@ class Steps:
 
     def _drop_failed_optimizer(self) -> None:
         """An optimizer that raised never called its post-hook."""
-        self._optimizer_depth = 0
+        self.optimizer_depth = 0
         if self.phase and self.phase.name == "optimizer":
             self._discard_phase()
 

@@ -18,7 +18,7 @@ def test_run_passes_on_the_exit_status_and_says_when_nothing_was_recorded(tmp_pa
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_run_passes_on_signals(job, number):
-    code = f"import signal, sys, time; signal.signal({int(number)}, lambda *a: sys.exit(42)); print('up'); time.sleep(99)"
+    code = f"import signal as s, time; s.signal({int(number)}, lambda *a: exit(42)); print('up'); time.sleep(99)"
     job.start(TORCH_OTEL, "run", "--", sys.executable, "-c", code)
     eventually(lambda: "up" in job.output)
     job.processes[0].send_signal(number)

@@ -115,7 +115,7 @@ for batch in DataLoader([torch.ones(32)] * 8 * args.steps, 8, collate_fn=collate
     model(batch).square().mean().backward()
     spend("other")
     optimizer.step()
-    step += 1
+    step += 1  # noqa: SIM113  (the loader reads it before the loop has the batch)
 
 dist.barrier()
 dist.destroy_process_group()

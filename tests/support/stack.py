@@ -97,7 +97,8 @@ class Stack(contextlib.ExitStack):
                 "result"
             ]
         except urllib.error.HTTPError as error:
-            assert error.code == 503, error.read()  # still starting
+            if error.code != 503:  # still starting
+                raise
             return []
         return [(series["metric"], float(series["value"][1])) for series in found]
 
@@ -108,5 +109,6 @@ class Stack(contextlib.ExitStack):
                 [("", get(f"http://{self.jaeger_ui}/api/v3/traces", **query)["result"])]
             )
         except urllib.error.HTTPError as error:
-            assert error.code == 404, error.read()
+            if error.code != 404:
+                raise
             return Telemetry([])

@@ -91,7 +91,7 @@ def test_compiled_graphs_and_breaks_are_as_without_us(record, lone_world, kind):
 def test_no_module_gets_a_hook(record):
     record()
     train(loader(), model := nn.Linear(4, 1))
-    assert not (model._forward_hooks or model._forward_pre_hooks)
+    assert [*model._forward_hooks, *model._forward_pre_hooks] == []
     assert not nn.modules.module._global_forward_pre_hooks
 
 

@@ -29,6 +29,7 @@ def install(
 
 def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Function:
     proceed, below = operator._handle.redispatch_boxed, kernels.BELOW
+    local = tracker.waits.local
     arguments = [argument.name for argument in operator._schema.arguments]
 
     def position(*stems: str) -> int:
@@ -40,42 +41,42 @@ def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Func
     outputs_at = position("tensors") if kind.name == "recv" else position("output")
     returns_work = bool(operator._schema.returns)
 
-    def is_synchronous(args: tuple[Any, ...]) -> bool:
-        # Trailing arguments that have their default, here True, are left off.
-        return not returns_work or (async_at < len(args) and not args[async_at])
-
     @guarded
-    def issue(args: tuple[Any, ...]) -> Collective | None:
+    def issue(group: Any, args: tuple[Any, ...]) -> tuple[Collective, bool] | None:
         inputs = _flat(args[inputs_at]) if inputs_at != _ABSENT else ()
         outputs = _flat(args[outputs_at]) if outputs_at != _ABSENT else ()
         if (tensors := inputs or outputs) and tensors[0].is_meta:
             return None
-        known = groups.of(ProcessGroup.unbox(args[group_at]))
+        known = groups.of(ProcessGroup.unbox(args[group_at]) if group is None else group)
         peer = args[peer_at] if peer_at != _ABSENT else -1
-        if not returns_work:
-            known = Known(
-                known.group, on_device=False, on_host=True
-            )  # a monitored barrier is Gloo's
-        return tracker.issue(known, kind, inputs, outputs, peer, is_synchronous(args))
+        # Trailing arguments that have their default, here True, are left off.
+        synchronous = async_at < len(args) and not args[async_at]
+        if not returns_work:  # a monitored barrier, which is Gloo's
+            known, synchronous = Known(known.group, on_device=False, on_host=True), True
+        return tracker.issue(known, kind, inputs, outputs, peer, synchronous), synchronous
 
     @guarded
-    def launched(call: Collective, args: tuple[Any, ...], result: Any) -> None:
+    def unbox_and_launch(call: Collective, result: Any, synchronous: bool) -> None:
         boxed = result[-1] if type(result) is tuple else result
-        tracker.launched(call, None if boxed is None else Work.unbox(boxed), is_synchronous(args))
+        tracker.launched(call, None if boxed is None else Work.unbox(boxed), synchronous)
 
-    failed = guarded(tracker.failed)
+    launched, failed = guarded(tracker.launched), guarded(tracker.failed)
 
     @skip_frame
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        call = issue(args)
+        # Unboxing is slow. A call from a group's Python method has the group and `Work` unboxed.
+        group, local.group = local.group, None
+        issued = issue(group, args)
         try:
             result = proceed(keys & below, *args, **kwargs)
         except BaseException as error:
-            if call is not None:
-                failed(call, error)
+            if issued is not None:
+                failed(issued[0], error)
             raise
-        if call is not None:
-            launched(call, args, result)
+        if issued is not None and group is not None:
+            local.on_return = launched, *issued
+        elif issued is not None:
+            unbox_and_launch(issued[0], result, issued[1])
         return result
 
     return kernel

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from opentelemetry.instrumentation.pytorch import elastic
@@ -37,16 +37,17 @@ class Known:
 class Groups:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._known: WeakKeyDictionary[Any, Known] = WeakKeyDictionary()
+        self._known: dict[int, Known] = {}
         self._mesh_dimensions: dict[str, str] = {}
         self._worlds = 0
         self._unnamed = 0
         runtime.after_fork.append(self._known.clear)
 
     def of(self, process_group: Any) -> Known:
-        known = self._known.get(process_group)
+        known = self._known.get(id(process_group))
         if known is None:
-            known = self._known[process_group] = self._describe(process_group)
+            known = self._known[id(process_group)] = self._describe(process_group)
+            weakref.finalize(process_group, self._known.pop, id(process_group), None).atexit = False
             self._runtime.recorder.groups.add(known.group)
         return known
 
@@ -57,8 +58,8 @@ class Groups:
 
     def name_mesh_dimension(self, group_name: str, dimension: str) -> None:
         self._mesh_dimensions.setdefault(group_name, dimension)
-        for process_group, known in list(self._known.items()):
-            if known.group.label == group_name == process_group.group_name:
+        for known in list(self._known.values()):
+            if known.group.label == group_name:
                 known.group.label = known.group.mesh_dimension = dimension
 
     @guarded

@@ -28,7 +28,8 @@ def available() -> bool:
 
 def install(patches: Patches, runtime: Runtime, groups: Groups, tracker: Tracker) -> None:
     members = torch._C._distributed_c10d.HookOpName.__members__
-    kinds = {member: kind_of(name) for name, member in members.items()}
+    by_number = {int(member): kind_of(name) for name, member in members.items()}
+    kinds = [by_number.get(n) for n in range(max(by_number) + 1)]  # hashing the enum is slow
     hooked: weakref.WeakSet[Any] = weakref.WeakSet()
     # By thread and group. An operation that raises as it is issued gets no post-hook.
     launching: dict[tuple[int, int], tuple[Collective, bool]] = {}

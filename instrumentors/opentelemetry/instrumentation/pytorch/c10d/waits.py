@@ -42,6 +42,9 @@ _METHOD_STEMS = (
 class _Local(threading.local):
     unclaimed: Collective | None = None
     """Launched on this thread, with its `Work` on the way back to Python."""
+    group: Any = None
+    """The group whose Python method is running, and so will return the `Work`."""
+    on_return: tuple[Callable[[Collective, Any, bool], object], Collective, bool] | None = None
     wait_is_timed = False
     """The next wait is a synchronous call's own, which its record covers."""
 
@@ -136,11 +139,17 @@ def install(patches: Patches, runtime: Runtime) -> Waits:
 
     def watch_method(original: Function) -> Function:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            local.group = self
             try:
                 work = original(self, *args, **kwargs)
             except BaseException as error:
                 waits.on_error(error)
                 raise
+            finally:
+                local.group = None
+            if deferred := local.on_return:
+                local.on_return = None
+                deferred[0](deferred[1], work, deferred[2])
             if local.unclaimed:
                 waits.claim(work)
             return work

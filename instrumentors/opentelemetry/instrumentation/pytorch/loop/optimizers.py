@@ -29,12 +29,16 @@ def install(patches: Patches, runtime: Runtime) -> None:
     @guarded
     def before() -> None:
         if not local.scaling:
-            runtime.recorder.steps.enter_optimizer(_depth())
+            steps = runtime.recorder.steps
+            steps.enter_optimizer(_depth() if steps.optimizer_depth else 1)
 
     @guarded
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not local.scaling:
-            runtime.recorder.steps.leave_optimizer(max(_depth(), 1), id(optimizer))
+            steps = runtime.recorder.steps
+            steps.leave_optimizer(
+                1 if steps.optimizer_depth == 1 else max(_depth(), 1), id(optimizer)
+            )
 
     def scaled_step(call: Call) -> Iterator[None]:
         if local.scaling:
@@ -69,7 +73,7 @@ def install(patches: Patches, runtime: Runtime) -> None:
 
 
 def _depth() -> int:
-    """Optimizer steps on the stack. A counter would go wrong: one that raises has no post-hook."""
+    """Optimizer steps on the stack. A counter alone would go wrong: one that raises has no post-hook."""
     depth = 0
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

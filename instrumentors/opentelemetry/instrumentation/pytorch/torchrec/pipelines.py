@@ -54,8 +54,8 @@ def install(patches: Patches, runtime: Runtime) -> None:
         yield
         if step is None:
             return
-        # A staged pipeline ends with None. Others return what the model does, which may be None.
-        idle = not (step.passes or step.optimizers or steps.feeds.source())
+        # A staged pipeline ends with None. One that trained may return the model's None.
+        idle = not (step.passes or step.optimizers)
         if isinstance(call.error, StopIteration) or (
             idle and not call.error and call.result is None
         ):
