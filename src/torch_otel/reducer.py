@@ -29,7 +29,7 @@ class Reducer:
         self._epochs = Epochs(self.traces, self.totals)
         self._watchdog = Watchdog(recorder, self.totals)
         self._previous_end: float | None = None
-        self._outside_written_at = 0.0
+        self._outside_written_at = self._waits_written_until = 0.0
         self._final_waits: list[wait_counters.Reading] = []
         self._stalled: tuple[float, Planned] | None = None
 
@@ -108,7 +108,9 @@ class Reducer:
                     self._count_after_the_fact(record)
             else:
                 timeline.open.append(record)
-                if record.name in ("gc", "wait"):
+                if record.name == "data" and record.end <= self._waits_written_until:
+                    record.written = True  # with a stall, before its step had claimed it
+                elif record.name in ("gc", "wait"):
                     continue  # we collect garbage too, and a wait may have ended in a timeout
             latest = record
         self.totals.add_calls(calls)
@@ -198,5 +200,8 @@ class Reducer:
             for record in records:
                 record.written = True
             return self.traces.interrupted_outside(self._watchdog.progress_at, failure, notes)
-        records += [Phase("data", wait.start, wait.end) for wait in waits]
+        records += [
+            Phase("data", w.start, w.end) for w in waits if w.end > self._waits_written_until
+        ]
+        self._waits_written_until = waits[-1].end if waits else self._waits_written_until
         return self.traces.interrupted_step(steps.number, start, records, failure, notes)

@@ -136,6 +136,7 @@ def test_a_job_that_resumed_is_not_hung(job):
     assert job.telemetry.named("stall", step=5)
     summary = report(job.out)
     assert summary["findings"] == []
+    assert len(job.telemetry.named("data", step=5, rank=1)) == 1
     assert "then went on" in summary["notes"][0]
     job.telemetry.assert_whole()
 

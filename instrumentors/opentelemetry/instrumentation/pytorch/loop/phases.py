@@ -51,7 +51,8 @@ class ForwardPasses:
 
     def begin(self, root: object) -> None:
         steps = self._runtime.recorder.steps
-        if (torch.is_grad_enabled() or steps.declared) and (phase := steps.enter("forward")):
+        training = torch.is_grad_enabled() and getattr(root, "training", True)
+        if (training or steps.declared) and (phase := steps.enter("forward")):
             self._running = id(root), phase
 
     def end(self, root: object, error: BaseException | None = None) -> None:
