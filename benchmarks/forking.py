@@ -5,6 +5,8 @@ import signal
 import sys
 import time
 
+import torch
+
 from tests.support.launching import environment, free_port
 
 
@@ -16,6 +18,7 @@ def start_ranks(count, main, log=None, **settings):
     for rank in range(count):
         if (pid := os.fork()) == 0:
             os.environ.update(environment(RANK=rank, **world, **settings))
+            torch.set_num_threads(1)  # as torchrun does; torch read the variable before the fork
             if log:
                 descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
                 os.dup2(descriptor, 1)

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from opentelemetry import metrics, trace
@@ -59,6 +59,8 @@ class Runtime:
         pump = self._pump
         if pump is None or pump.reducer.exited or os.getpid() != self._pid:
             return
+        if error is not None:
+            sleep(0.02)  # a collective's waiter wakes before the callback that notes its failure
         self.recorder.device.seal()
         self.recorder.device.settle()
         pump.exit(

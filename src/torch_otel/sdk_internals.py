@@ -1,4 +1,4 @@
-"""Every use of the OpenTelemetry SDK's private parts. They hold for 1.39 to 1.46.
+"""Every use of the OpenTelemetry SDK's private parts. They hold for 1.42 to 1.46.
 
 Each has a fallback, so a change in the SDK costs speed or a safeguard and nothing else.
 """

@@ -42,10 +42,22 @@ def timeline(bars: list[Bar], ranks: list[int], at_fault: set[int]) -> str:
     for index, rank in enumerate(sorted(lanes)):
         top = index * _LANE + 4
         parts.append(_text(0, top + 14, names.lane(rank), "fault" if rank in at_fault else ""))
-        for bar in sorted(lanes[rank], key=lambda bar: bar.start - bar.end):
+        labels: list[str] = []
+        labelled_to = {True: 0.0, False: 0.0}  # by row; buckets overlap, and their labels must not
+        for bar in sorted(lanes[rank], key=lambda bar: (bar.name != names.lane(rank), bar.start)):
             seconds = (bar.end - bar.start) / 1e9
             x, width = _LEFT + (bar.start - zero[rank]) / 1e9 * scale, max(seconds * scale, 1.5)
-            parts.append(_bar(bar, x, top, width, seconds))
+            if bar.name == names.lane(rank):
+                parts.append(_rectangle("lane", x, top - 2, width, 2 * _BAR + 6, ""))
+                continue
+            upper = bar.name in names.PHASES or bar.name == names.STALL
+            y, label = top if upper else top + _BAR + 2, f"{bar.name} {words.seconds(seconds)}"
+            style = bar.name if upper else "collective"
+            parts.append(_rectangle(style, x, y, width, _BAR, f"{label} {bar.detail}"))
+            if x >= labelled_to[upper] and width > (room := 6.5 * len(label) + 8):
+                labels.append(_text(x + 5, y + 13, label, "inside"))
+                labelled_to[upper] = x + room
+        parts += labels
     return _svg(height, "One step, with a lane per rank", parts)
 
 
@@ -92,17 +104,9 @@ def step_times(run: Run, at_fault: set[int]) -> str:
     return _svg(height, "Step time over the run", parts)
 
 
-def _bar(bar: Bar, x: float, top: float, width: float, seconds: float) -> str:
-    if bar.name == names.lane(bar.rank):
-        return f'<rect class="lane" x="{x:.1f}" y="{top - 2}" width="{width:.1f}" height="{2 * _BAR + 6}" rx="3"/>'
-    upper = bar.name in names.PHASES or bar.name == names.STALL
-    y, label = top if upper else top + _BAR + 2, f"{bar.name} {words.seconds(seconds)}"
-    return (
-        f"<g><title>{escape(f'{label} {bar.detail}')}</title>"
-        f'<rect class="{bar.name if upper else "collective"}" x="{x:.1f}" y="{y}" width="{width:.1f}" '
-        f'height="{_BAR}" rx="2"/>'
-        f"{_text(x + 5, y + 13, label, 'inside') if width > 6.5 * len(label) + 8 else ''}</g>"
-    )
+def _rectangle(style: str, x: float, y: float, width: float, height: float, hint: str) -> str:
+    shape = f'x="{x:.1f}" y="{y}" width="{width:.1f}" height="{height}" rx="2"'
+    return f'<rect class="{style}" {shape}><title>{escape(hint)}</title></rect>'
 
 
 def _thinned(by_step: dict[int, list[float]]) -> list[tuple[int, float]]:

@@ -45,30 +45,43 @@ def find(run: Run) -> list[Finding]:
     return [_finding(run, ranks, "killed", f"{who(run, ranks)} was killed by {name}.", advice)]
 
 
-def infer(run: Run) -> list[Finding]:
-    """With only broken connections to go by, the rank at fault is the one that reported none."""
-    broken = {n: c for n, r in run.ranks.items() if (c := standing_error(r)) and not timed_out(c)}
+def vanished(run: Run) -> list[Finding]:
+    """Connections broke, and some rank reported no error, no stall and no exit."""
+    silent = {
+        number
+        for number in _suspects(run)
+        if number not in run.ranks
+        or not (run.ranks[number].exit or standing_stall(run.ranks[number]))
+    }
+    errors = filter(None, map(standing_error, run.ranks.values()))
+    if not silent or any(map(timed_out, errors)):
+        return []
+    summary = f"{who(run, silent)} vanished without a word, and peers lost their connections."
+    return [_finding(run, sorted(silent), "vanished", summary, _SIGNAL_ADVICE["SIGKILL"])]
+
+
+def last_resort(run: Run) -> list[Finding]:
+    """With nothing better to go by: a rank that left early, or the first to raise anything."""
     crashed = {
         number: rank.exit
         for number, rank in run.ranks.items()
-        if rank.exit
-        and rank.exit.error is not None
-        and not _type(rank.exit).endswith("KeyboardInterrupt")
+        if rank.exit and rank.exit.error is not None and _type(rank.exit) != "KeyboardInterrupt"
     }
-    peers: set[int] = set()
-    for call in broken.values():
-        peer = call.attributes.get(names.PEER)
-        peers |= run.members[str(call.attributes.get(names.GROUP))] if peer is None else {peer}
-    suspects = {n for n in peers if n not in run.ranks or not standing_error(run.ranks[n])}
-    vanished = {n for n in suspects if n not in run.ranks or not run.ranks[n].exit}
-    if vanished:
-        summary = f"{who(run, vanished)} vanished without a word, and peers lost their connections."
-        return [_finding(run, sorted(vanished), "vanished", summary, _SIGNAL_ADVICE["SIGKILL"])]
-    if early := suspects - crashed.keys():
+    if early := _suspects(run) - crashed.keys():
         summary = f"{who(run, early)} exited while its peers still needed it."
         advice = "Check that every rank has as many batches, or use DDP's join()."
         return [_finding(run, sorted(early), "exited", summary, advice)]
     return [_raised(run, crashed)] if crashed else []
+
+
+def _suspects(run: Run) -> set[int]:
+    """The other ends of broken connections that saw none break themselves."""
+    peers: set[int] = set()
+    for rank in run.ranks.values():
+        if (call := standing_error(rank)) and not timed_out(call):
+            peer = call.attributes.get(names.PEER)
+            peers |= run.members[str(call.attributes.get(names.GROUP))] if peer is None else {peer}
+    return {n for n in peers if n not in run.ranks or not standing_error(run.ranks[n])}
 
 
 def _raised_its_own(rank: Rank, exit_span: Span) -> bool:

@@ -84,10 +84,10 @@ def _lateness(run: Run, members: list[int]) -> dict[int, list[Lateness]]:
         if step == 0 or len(ordered) < 2:  # the first step is warm-up
             continue
         period = median_low(_period(run.ranks[rank].rows[step]) for _, rank in ordered)
-        middle = (len(ordered) - 2) // 2  # the lower median of the others
+        middles = (len(ordered) - 2) // 2, (len(ordered) - 1) // 2  # of the others
         for place, (own, rank) in enumerate(ordered):
-            typical, peer = ordered[middle + (place <= middle)]
-            series[rank].append(Lateness(step, own - typical, period, peer))
+            (low, peer), (high, _) = (ordered[middle + (place <= middle)] for middle in middles)
+            series[rank].append(Lateness(step, own - (low + high) / 2, period, peer))
     return series
 
 
@@ -101,7 +101,8 @@ def _sustained(series: list[Lateness]) -> list[Lateness]:
         if score > best_score:
             best, best_score = (start, index + 1), score
     first, end = best
-    convincing = best_score >= min(6, max(3, 0.6 * len(series)))
+    glaring = all(each.excess >= 0.2 * each.period for each in series[first:end])
+    convincing = best_score >= 6 or (glaring and best_score >= max(3, 0.6 * len(series)))
     lasting = end - first >= 0.25 * len(series) or end >= len(series) - 1 or end - first >= 50
     return series[first:end] if convincing and lasting else []
 
@@ -165,7 +166,7 @@ def _describe(
         [rank],
         hosts(run, [rank]),
         cause,
-        f"{who(run, [rank])} is a straggler: it is {words.seconds(excess)} slower in {place} {when}, "
+        f"{who(run, [rank])} is a straggler: it is slower in {place} by {words.seconds(excess)} {when}, "
         f"which costs {share:.0%} of step time.",
         _ADVICE[cause],
         [

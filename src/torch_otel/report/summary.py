@@ -44,7 +44,8 @@ def diagnose(run: Run) -> list[Finding]:
     """One explanation of why the job stopped, since the rest follow from it. Then why it was slow."""
     failed, mismatched = failures.find(run), mismatches.find(run)
     raised = [finding for finding in failed if finding.cause == "exception"]
-    stopped = raised + mismatched or failed or hangs.find(run) or failures.infer(run)
+    stopped = raised + mismatched or failed or failures.vanished(run)
+    stopped = stopped or hangs.find(run) or failures.last_resort(run)
     return stopped + stragglers.find(run)
 
 
