@@ -96,6 +96,12 @@ class DeviceClock:
             if len(self._open) >= _BATCH_RECORDS:
                 self.seal()
 
+    def share(self, mark: Mark | None) -> Mark | None:
+        """One more holder, who must release it too."""
+        if mark is not None:
+            mark.users += 1
+        return mark
+
     def release(self, *marks: Mark | None) -> None:
         """Whoever made a mark releases it. Its event is reused when no timing needs it."""
         for mark in marks:

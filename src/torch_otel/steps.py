@@ -1,4 +1,4 @@
-"""Where steps and their phases begin and end. This runs on the training thread.
+"""Where steps begin and end. This runs on the training thread.
 
 Explicit bounds outrank a framework's, which outrank detection from the optimizer.
 """
@@ -17,6 +17,7 @@ from opentelemetry import context, trace
 from torch_otel import memory
 from torch_otel.device import Mark
 from torch_otel.feeds import Feed, Feeds, Fetch
+from torch_otel.phases import Phases
 from torch_otel.records import Attributes, Epoch, Failure, LateItems, Pause, Phase, Step
 
 if TYPE_CHECKING:
@@ -52,7 +53,8 @@ class Steps:
         """Whether an explicit or framework step is open."""
         self.explicit = False
         self.has_optimizer = False
-        self.phase: Phase | None = None
+        self.optimizer_depth = 0
+        self.phases = Phases(recorder.device, recorder.add)
         self.feeds = Feeds(recorder.device)
         self.epoch: Epoch | None = None
         """A framework's epoch, which outranks the loader's."""
@@ -63,11 +65,9 @@ class Steps:
         self._recorder = recorder
         self._clock = recorder.device
         self._epochs = itertools.count()
-        self._phase_mark: Mark | None = None
-        self.optimizer_depth = 0
         self._stepped: set[Hashable] = set()
-        self._floor = self._free_since = perf_counter()
-        self._free_mark: Mark | None = None
+        self._floor = self.phases.free_since
+        """No step yet to begin starts before this."""
 
     # What the loop does
 
@@ -95,12 +95,13 @@ class Steps:
         """Begin a phase. Inside another, only an optimizer's closure has phases of its own."""
         if self.explicit and not self.declared:
             return None
-        if self.phase and self.phase.name == "forward" and name != "forward":
-            self.leave(self.phase)  # it raised unseen, or the whole step runs inside the wrapper
-        if self.phase is not None:
-            if self.phase.name != "optimizer":
+        phases = self.phases
+        if phase := phases.current:
+            if phase.name == "forward" and name != "forward":
+                self.leave(phase)  # it raised unseen, or the whole step runs inside the wrapper
+            if phases.current and phases.current.name != "optimizer":
                 return None
-            self._discard_phase()
+            phases.discard()
         self._recorder.wake()
         now, mark = perf_counter(), self._clock.mark()
         self._begin_work(name, now)
@@ -108,23 +109,14 @@ class Steps:
             self.open.passes += 1
             self._take_batch()
             if not self.open.saw_forward:
-                self._infer("forward", now, mark)  # a plain model has no hook of ours
+                phases.infer("forward", now, mark)  # a plain model has no hook of ours
         self.open.saw_forward = name == "forward"
-        self.phase, self._phase_mark = Phase(name, now), mark
-        self._recorder.add(self.phase)
-        return self.phase
+        return phases.begin(name, now, mark)
 
     def leave(self, phase: Phase, error: BaseException | None = None) -> None:
-        if phase is not self.phase:
+        if phase is not self.phases.current:
             return
-        end, mark = perf_counter(), self._clock.mark()
-        self._clock.time(phase, self._phase_mark, mark)
-        self._clock.release(self._phase_mark)
-        if error is not None and not isinstance(error, StopIteration):
-            phase.failure = Failure.of(error)
-        phase.end = end
-        self.phase = self._phase_mark = None
-        self._free(end, mark)
+        self.phases.end(phase, error)
         if self.optimizer_depth:
             self.enter("optimizer")  # its closure has returned
         elif phase.name == "backward" and self.open.optimizers and error is None:
@@ -135,7 +127,9 @@ class Steps:
         self.has_optimizer = True
         self._recorder.wake()
         if depth == 1:
-            self._drop_failed_optimizer()
+            self.optimizer_depth = 0
+            if self.phases.in_progress("optimizer"):  # it raised, and never called its post-hook
+                self.phases.discard()
             self.enter("optimizer")
         self.optimizer_depth = depth
 
@@ -144,14 +138,14 @@ class Steps:
         if depth > 1 or (self.explicit and not self.declared):
             return
         self.open.optimizers.add(optimizer)
-        if self.phase and self.phase.name == "optimizer":
-            self.leave(self.phase)
-        elif self.phase is None:  # compiled, so we didn't see it begin
+        if phase := self.phases.in_progress("optimizer"):
+            self.leave(phase)
+        elif self.phases.current is None:  # compiled, so we didn't see it begin
             now, mark = perf_counter(), self._clock.mark()
             self._begin_work("optimizer", now)
-            self._infer("optimizer", now, mark)
-            self._free(now, mark)
-        if self.phase is None:
+            self.phases.infer("optimizer", now, mark)
+            self.phases.free(now, mark)
+        if self.phases.current is None:
             self._end_detected()
 
     def new_optimizer(self) -> None:
@@ -164,7 +158,7 @@ class Steps:
         self.active_at = end
         if self.open.start is None and threading.get_ident() == self._recorder.training_thread:
             self._floor = end
-            self._free(end, None)
+            self.phases.free(end)
 
     def evaluation_ended(self) -> None:
         self.feeds.evaluation_ended()
@@ -180,9 +174,7 @@ class Steps:
 
     def declare(self, *, explicit: bool = False, mode: str = "train") -> OpenStep | None:
         """Open a step, unless one that ranks as high is open."""
-        if self.explicit and (self.declared or not explicit):
-            return None
-        if self.declared and not explicit:
+        if (self.declared and self.explicit) or (not explicit and (self.declared or self.explicit)):
             return None
         self._recorder.wake()
         self._recorder.training_thread = threading.get_ident()
@@ -193,7 +185,7 @@ class Steps:
         self._clock.release(self.open.start_mark)
         self.open = OpenStep(start, self._clock.mark(), items=self.open.items, mode=mode)
         self._claim_waits(waits)
-        self._free(now, self._share(self.open.start_mark))
+        self.phases.free(now, self._clock.share(self.open.start_mark))
         self.declared, self.explicit = True, self.explicit or explicit
         if lane := self._recorder.would_trace(self.number):
             self.open.token = context.attach(
@@ -204,15 +196,15 @@ class Steps:
     def end_declared(self, step: OpenStep, error: BaseException | None = None) -> None:
         if step is self.open:
             self.optimizer_depth = 0
-            if self.phase is not None:
-                self.leave(self.phase, error)
+            if phase := self.phases.current:
+                self.leave(phase, error)
             self._detach(step)
             self._close(error=error)
 
     def cancel_declared(self, step: OpenStep) -> None:
         """It was no step after all: the data had run out."""
         if step is self.open:
-            self._discard_phase()
+            self.phases.discard()
             self._detach(step)
             self._reset(perf_counter(), None)
 
@@ -257,45 +249,31 @@ class Steps:
             self._set_evaluation_aside(waits)
         elif step.start is None:
             if waits:
-                step.start, step.start_mark = waits[0].start, self._share(waits[0].marks[0])
+                step.start, step.start_mark = waits[0].start, self._clock.share(waits[0].marks[0])
             else:
                 since = max([self._floor, *(f.end for f in self.feeds.fetches)])
                 if self.last is None and name == "forward":
                     since = now  # all before the first forward pass is set-up
-                if since > self._free_since:
-                    self._free(since, None)
-                step.start, step.start_mark = since, self._share(self._free_mark)
+                if since > self.phases.free_since:
+                    self.phases.free(since)
+                step.start, step.start_mark = since, self._clock.share(self.phases.free_mark)
         self._claim_waits(waits)
 
     def _set_evaluation_aside(self, waits: list[Fetch]) -> None:
         """Accumulation may run on from one epoch to the next, with evaluation in between."""
-        end = self.feeds.evaluation_end(self._free_since)
+        end = self.feeds.evaluation_end(self.phases.free_since)
         if end is not None and not any(wait.feed.exhausted for wait in waits):
             end = waits[0].start if waits else end
-            self._recorder.add(Pause("evaluation", self._free_since, end))
-            self._free(end, None)
+            self._recorder.add(Pause("evaluation", self.phases.free_since, end))
+            self.phases.free(end)
 
     def _take_batch(self) -> None:
         if batch := self.feeds.take():
             self.open.batches.append(batch)
 
     def _claim_waits(self, waits: list[Fetch]) -> None:
-        if len(waits) > 1 and waits[0].opening:  # starting the loader is part of its first wait
-            marks = waits[0].marks[0], waits[1].marks[1]
-            waits = [waits[1]._replace(start=waits[0].start, marks=marks), *waits[2:]]
-        for fetch in waits:
-            phase = Phase("data", fetch.start, fetch.end)
-            self._clock.time(phase, *fetch.marks)
-            self._recorder.add(phase)
-            if fetch.end > self._free_since:
-                self._free(fetch.end, self._share(fetch.marks[1]))
+        self.phases.add_waits(waits)
         self.feeds.forget_waits()
-
-    def _infer(self, name: str, now: float, mark: Mark | None) -> None:
-        """A phase whose start we can't see is all that came since the last known work."""
-        phase = Phase(name, self._free_since, now)
-        self._clock.time(phase, self._free_mark, mark)
-        self._recorder.add(phase)
 
     def _end_detected(self) -> None:
         if self.declared:
@@ -365,30 +343,7 @@ class Steps:
         self._clock.release(self.open.start_mark)
         self._clock.seal()
         self.open, self.declared, self._floor = OpenStep(), False, now
-        self._free(now, mark)
-
-    def _free(self, since: float, mark: Mark | None) -> None:
-        """Note the end of the last known piece of work, taking over `mark`."""
-        self._clock.release(self._free_mark)
-        self._free_since, self._free_mark = since, mark
-
-    def _discard_phase(self) -> None:
-        if self.phase is not None:
-            self.phase.end = self.phase.start  # an empty phase is never written
-            self._clock.release(self._phase_mark)
-            self.phase = self._phase_mark = None
-
-    def _drop_failed_optimizer(self) -> None:
-        """An optimizer that raised never called its post-hook."""
-        self.optimizer_depth = 0
-        if self.phase and self.phase.name == "optimizer":
-            self._discard_phase()
-
-    @staticmethod
-    def _share(mark: Mark | None) -> Mark | None:
-        if mark is not None:
-            mark.users += 1
-        return mark
+        self.phases.free(now, mark)
 
     @staticmethod
     def _detach(step: OpenStep) -> None:

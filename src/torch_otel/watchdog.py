@@ -69,7 +69,7 @@ class Watchdog:
         }
         if reason := _reason(stack):
             details[names.STALL_REASON] = reason
-        if phase := self._recorder.steps.phase:
+        if phase := self._recorder.steps.phases.current:
             details[names.STEP_PHASE] = phase.name
         return details
 

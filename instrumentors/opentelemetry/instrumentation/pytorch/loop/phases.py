@@ -60,5 +60,5 @@ class ForwardPasses:
         if self._running and self._running[0] == id(root):
             (_, phase), self._running = self._running, None
             steps.leave(phase, error)
-        elif not torch.is_grad_enabled() and steps.phase is None:
+        elif not torch.is_grad_enabled() and steps.phases.current is None:
             steps.evaluation_ended()
