@@ -32,7 +32,7 @@ def main(runs):
     for destroy in (False, True):
         outcomes = {False: Counter(), True: Counter()}
         for run in range(runs):
-            lag = random.Random(run).uniform(0, 0.3)
+            lag = random.Random(run).uniform(0, 2)  # past our wait, into the shutdown
             for instrumented, counts in outcomes.items():
                 main = functools.partial(job, instrumented, destroy, lag)
                 statuses = forking.wait(

@@ -71,6 +71,11 @@ def test_sigterm_ends_a_blocked_rank_and_the_users_handler_runs(job):
         assert process.wait(30) == status
 
 
+@pytest.mark.parametrize("last_act", ["nothing", "uninstrument"])
+def test_work_that_completes_during_shutdown_does_not_abort(job, last_act):
+    assert job.ranks("leaving_job.py", last_act).wait(succeeds=False).statuses == [0, 0]
+
+
 @pytest.fixture(scope="module")
 def bare_digests(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("bare")).ranks("ddp_job.py", launcher=False).wait().digests

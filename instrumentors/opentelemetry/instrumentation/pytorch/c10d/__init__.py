@@ -17,9 +17,10 @@ def install(patches: Patches, runtime: Runtime) -> None:
     if not torch.distributed.is_available():
         return
     from opentelemetry.instrumentation.pytorch.c10d import calls, dispatcher, groups, hooks, waits
+    from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
 
     known = groups.Groups(runtime)
-    tracker = calls.Tracker(runtime, waits.install(patches, runtime))
+    tracker = calls.Tracker(runtime, waits.install(patches, runtime), Completions(patches, runtime))
     wanted = runtime.session.settings.tap
     if wanted == "hooks" and not hooks.available():
         warn_once("this torch has no ProcessGroup hooks (2.14+), so the dispatcher tap is used")
@@ -29,4 +30,3 @@ def install(patches: Patches, runtime: Runtime) -> None:
     else:
         dispatcher.install(patches, known, tracker)
     groups.install(patches, runtime, known)
-    runtime.before_exit.append(tracker.await_callbacks)

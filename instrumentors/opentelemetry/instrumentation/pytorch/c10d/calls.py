@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import time
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from opentelemetry.instrumentation.pytorch import origins
+from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
 from opentelemetry.instrumentation.pytorch.c10d.groups import Known
 from opentelemetry.instrumentation.pytorch.c10d.waits import Waits, end
 
 from torch_otel.device import Mark
-from torch_otel.guard import guarded
 from torch_otel.records import Collective
 from torch_otel.runtime import Runtime
-
-_EXIT_WAIT_S = 1.5
 
 
 class Kind(NamedTuple):
@@ -53,12 +49,11 @@ def kind_of(name: str) -> Kind | None:
 
 
 class Tracker:
-    def __init__(self, runtime: Runtime, waits: Waits) -> None:
+    def __init__(self, runtime: Runtime, waits: Waits, completions: Completions) -> None:
         self._runtime = runtime
         self.waits = waits
         self._marks: dict[Collective, Mark] = {}
-        self._callbacks: set[Collective] = set()
-        runtime.after_fork.append(self._callbacks.clear)
+        self._completions = completions
 
     def issue(
         self,
@@ -102,7 +97,7 @@ class Tracker:
         return call
 
     def launched(self, call: Collective, work: Any, synchronous: bool) -> None:
-        """The backend has taken the call. We keep neither `work` nor its future."""
+        """The backend has taken the call. We never keep `work`."""
         if call.device_backend:
             self._launched_on_device(call, work, synchronous)
             return
@@ -115,11 +110,8 @@ class Tracker:
             future = None
         if future is None:
             call.timing = "wait"
-        elif future.done():
-            _read(call, future)
         else:
-            self._callbacks.add(call)
-            future.add_done_callback(functools.partial(self._completed, call))
+            self._completions.watch(call, future)
         self.waits.launched(call, synchronous and future is not None)
 
     def failed(self, call: Collective, error: BaseException | None) -> None:
@@ -129,17 +121,6 @@ class Tracker:
         if call.name not in ("barrier", "send", "recv") and call.sequence == call.group.issued:
             call.group.issued -= 1
             call.sequence = 0
-
-    def await_callbacks(self) -> None:
-        """A callback that arrives while the interpreter shuts down aborts the process."""
-        deadline = perf_counter() + _EXIT_WAIT_S
-        while self._callbacks and perf_counter() < deadline:
-            time.sleep(0.01)
-
-    @guarded
-    def _completed(self, call: Collective, future: Any) -> None:
-        self._callbacks.discard(call)
-        _read(call, future)
 
     def _runs_on_device(self, known: Known, tensors: Sequence[Any]) -> bool:
         if tensors:
@@ -179,15 +160,6 @@ def _marks_after(work: Any, mark: Any) -> list[Mark | None]:
     if future is not None and future.done():
         future.add_done_callback(lambda _: marks.append(mark()))
     return marks
-
-
-def _read(call: Collective, future: Any) -> None:
-    try:
-        future.value()
-    except Exception as error:
-        end(call, error)
-    else:
-        call.end = call.end or perf_counter()
 
 
 def _size(tensors: Sequence[Any]) -> int:
