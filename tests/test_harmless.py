@@ -193,3 +193,8 @@ def test_a_ranks_helper_process_does_not_pose_as_the_rank(job):
     assert len(list(job.folder.glob("saved-*"))) == 4
     assert sorted(span["rank"] for span in job.telemetry.named("rank.exit")) == [0, 1]
     assert job.output.count("telemetry goes to") == 1
+
+
+def test_a_forked_child_has_none_of_the_parents_points_however_soon_it_collects(job):
+    output = job.start(sys.executable, JOBS / "forking_job.py").wait().output
+    assert "child has False\nparent has True" in output

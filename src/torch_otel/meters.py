@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ class Meters:
         self._earlier: deque[list[Point]] = deque(maxlen=8)
         self._observations: dict[Metric, list[Observation]] = {}
         self._instruments: dict[Metric, Any] = {}
+        self._pid = os.getpid()
         meter = provider.get_meter(names.SCOPE, __version__)
         observable: dict[str, Callable[..., object]] = {
             "counter": meter.create_observable_counter,
@@ -56,6 +58,7 @@ class Meters:
         self._source, self._observations = tuple, {}
         self._earlier.clear()
         sdk_internals.forget_points(self._instruments.values())
+        self._pid = os.getpid()
 
     def _observe(self, metric: Metric, options: CallbackOptions) -> list[Observation]:
         if metric is self._first:  # the SDK calls back in the order of creation
@@ -64,6 +67,8 @@ class Meters:
 
     @guarded
     def _collect(self) -> dict[Metric, list[Observation]]:
+        if self._pid != os.getpid():  # the SDK's reader restarts before our fork handler runs
+            self.forget()
         sums: dict[tuple[Metric, Labels], float] = defaultdict(int)
         for metric, value, attributes in itertools.chain(*self._earlier, self._source()):
             sums[metric, tuple(attributes.items())] += value

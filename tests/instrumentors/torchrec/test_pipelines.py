@@ -52,6 +52,8 @@ def three_epochs(make):
                 losses.append(getattr(loss, "labels", loss).sum().item())
         except StopIteration:
             pass
+        if isinstance(pipeline, train_pipelines.StagedTrainPipeline):
+            pipeline.flush_end()  # or it would not refill, and would end the next epoch at once
     return losses, len(calls)
 
 
@@ -80,6 +82,7 @@ def test_every_pipeline_that_runs_on_cpu_is_unchanged(record, lone_world, kind, 
     except Exception as error:
         assert kind.__name__ not in ON_CPU
         pytest.skip(f"it doesn't run on CPU: {kind.__name__}: {str(error)[:90]}")
+    assert len(bare[0]) == 3 * STEPS
     recording = record()
     assert three_epochs(make) == bare
     telemetry = recording.finish()
