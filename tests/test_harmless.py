@@ -197,4 +197,4 @@ def test_a_ranks_helper_process_does_not_pose_as_the_rank(job):
 
 def test_a_forked_child_has_none_of_the_parents_points_however_soon_it_collects(job):
     output = job.start(sys.executable, JOBS / "forking_job.py").wait().output
-    assert "child has False\nparent has True" in output
+    assert "parent has True\nchild has False" in output

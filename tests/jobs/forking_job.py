@@ -16,7 +16,7 @@ PyTorchInstrumentor().instrument(meter_provider=MeterProvider([reader]))
 with torch_otel.step():
     pass
 torch_otel.flush()
+print("parent has", bool(reader.get_metrics_data()))
 if os.fork() == 0:
     os._exit(0)
 os.wait()
-print("parent has", bool(reader.get_metrics_data()))

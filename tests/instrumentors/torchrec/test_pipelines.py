@@ -18,6 +18,12 @@ ON_CPU = [
     "TrainPipelineSparseDistLite",
     "EvalPipelineSparseDist",
 ]
+# The others tell a new epoch by the iterator's identity.
+RESTARTS = {
+    "TrainPipelineBase": "reset",
+    "EvalPipelineSparseDist": "reset",
+    "StagedTrainPipeline": "flush_end",
+}
 
 
 def every_pipeline():
@@ -52,8 +58,8 @@ def three_epochs(make):
                 losses.append(getattr(loss, "labels", loss).sum().item())
         except StopIteration:
             pass
-        if isinstance(pipeline, train_pipelines.StagedTrainPipeline):
-            pipeline.flush_end()  # or it would not refill, and would end the next epoch at once
+        if restart := RESTARTS.get(type(pipeline).__name__):
+            getattr(pipeline, restart)()
     return losses, len(calls)
 
 
