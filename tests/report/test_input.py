@@ -98,6 +98,17 @@ def test_a_last_line_cut_anywhere_is_left_out_with_a_note(read, lines, tmp_path)
         assert "cut short" in summary["notes"][0]
 
 
+def test_a_last_line_cut_inside_any_kind_of_value_is_cut_and_a_malformed_one_is_not(
+    read, lines, tmp_path
+):
+    last = '{"resourceSpans":[],"x":[false,-1.5e-07,"\\ud83d\\ude00\\n",null]}'
+    for cut in range(20, len(last)):
+        (tmp_path / "data").write_bytes(joined([*lines, last[:cut]]))
+        assert "cut short" in read(tmp_path / "data")["notes"][0]
+    (tmp_path / "data").write_bytes(joined([*lines, last[:-1] + ",}"]))
+    assert f"data:{len(lines) + 1}: not JSON" in read(tmp_path / "data")
+
+
 def test_a_missing_rank_is_named(read, tmp_path):
     shutil.copytree(RUN, tmp_path / "run", ignore=shutil.ignore_patterns("rank1.*"))
     summary = read(tmp_path / "run")

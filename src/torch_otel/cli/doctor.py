@@ -113,6 +113,14 @@ def _export() -> Iterator[Line]:
             yield _folder(signal)
         else:
             yield True, f"{signal}: {', '.join(chosen) or 'not exported'}"
+    if not (otlp.endpoint("traces") or os.environ.get("OTEL_TRACES_EXPORTER")):
+        yield (
+            True,
+            (
+                f"opentelemetry-instrument sends to {otlp.printable_endpoint('traces')} instead. "
+                "To check that too, set OTEL_EXPORTER_OTLP_ENDPOINT"
+            ),
+        )
 
 
 def _folder(signal: str) -> Line:

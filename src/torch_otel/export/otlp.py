@@ -42,7 +42,7 @@ def protocol(signal: str) -> str:
 
 def printable_endpoint(signal: str) -> str:
     """Without any password or query that it holds."""
-    address = endpoint(signal) or "localhost"
+    address = endpoint(signal) or f"localhost:{4317 if protocol(signal) == 'grpc' else 4318}"
     parts = urlsplit(address if "//" in address else f"//{address}")
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().lstrip("/")
 

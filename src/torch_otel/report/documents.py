@@ -17,6 +17,7 @@ from torch_otel.report.otlp import InputError
 MOST_CHARACTERS = 128 * 2**20
 """In a line, or in a file that is pretty-printed."""
 _SPACE = re.compile(r"[\s\ufeff\x00]*")
+_PART_OF_A_TOKEN = re.compile(r"[\w.+\\-]{0,6}")
 _OTLP_START = '{"resource'
 
 
@@ -73,7 +74,8 @@ def _irregular(
             document, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             last = len(text.rstrip("\x00\n\r\t "))
-            unfinished = error.pos >= last - 5 or error.msg.startswith("Unterminated")
+            cut_token = _PART_OF_A_TOKEN.fullmatch(text, min(error.pos, last), last)
+            unfinished = cut_token or error.msg.startswith("Unterminated")
             if unfinished and not read_rest:
                 read_rest, more = True, rest.read(MOST_CHARACTERS + 1)
                 if text[position:last] in "{[" or error.pos >= last or not more.strip():
