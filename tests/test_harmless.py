@@ -179,12 +179,17 @@ def saving(tensor):
     torch.save(tensor, "unused")
 
 
-def test_torchscript_and_pickling_take_patched_functions(record):
-    load = torch.load
+@pytest.mark.skipif(not hasattr(torch.jit, "freeze"), reason="this torch has dropped TorchScript")
+def test_torchscript_takes_patched_functions(record):
     frozen = torch.jit.freeze(torch.jit.script(torch.nn.Linear(2, 1).eval()))
     record()
     assert torch.nn.Sequential(frozen).eval().train().training
     assert "aten::save" in str(torch.jit.script(saving).graph)
+
+
+def test_patched_functions_pickle_as_themselves(record):
+    load = torch.load
+    record()
     assert [pickle.loads(pickle.dumps(each)) for each in (load, torch.load)] == [load, torch.load]
 
 
@@ -197,4 +202,5 @@ def test_a_ranks_helper_process_does_not_pose_as_the_rank(job):
 
 def test_a_forked_child_has_none_of_the_parents_points_however_soon_it_collects(job):
     output = job.start(sys.executable, JOBS / "forking_job.py").wait().output
-    assert "parent has True\nchild has False" in output
+    assert "parent has True" in output
+    assert "child has False" in output

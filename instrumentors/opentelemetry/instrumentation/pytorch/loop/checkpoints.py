@@ -48,12 +48,15 @@ def install(patches: Patches, runtime: Runtime) -> None:
 
         observe(patches, module, "_write_item", write_item)  # torch 2.8 to 2.16
 
+    def tell_torchscript(module: Any) -> None:
+        """It knows `torch.save` by its identity. Private: torch 2.8 to 2.16."""
+        builtins, key = module._get_builtin_table(), id(torch.save)
+        builtins[key] = "aten::save"
+        patches.on_undo(lambda: builtins.pop(key, None))
+
     observe(patches, torch, "save", hook(names.CHECKPOINT_SAVE, "torch.save", file_at=1))
-    # TorchScript knows `torch.save` by its identity. Private: torch 2.8 to 2.16.
-    builtins, key = torch.jit._builtins._get_builtin_table(), id(torch.save)
-    builtins[key] = "aten::save"
-    patches.on_undo(lambda: builtins.pop(key, None))
     observe(patches, torch, "load", hook(names.CHECKPOINT_LOAD, "torch.load", file_at=0))
+    patches.when_imported("torch.jit._builtins", tell_torchscript)
     patches.when_imported(f"{_PACKAGE}.state_dict_saver", patch_saver)
     patches.when_imported(f"{_PACKAGE}.state_dict_loader", patch_loader)
     patches.when_imported(f"{_PACKAGE}.filesystem", quiet_writer)
