@@ -15,7 +15,7 @@ import torch_otel
 from benchmarks import forking
 from tests.support.launching import JOBS
 from tests.support.telemetry import Telemetry
-from torch_otel.report import sources, summary
+from torch_otel.report import sources, verdict
 
 WORK_S, STEPS = 0.1, 20
 STOPPING = {
@@ -85,7 +85,7 @@ def findings(size, arguments):
         stall_timeout=1.5,
     )
     forking.wait(ranks, 60, all_stalled)
-    found = summary.diagnose(sources.load(str(folder)).run)
+    found = verdict.diagnose(sources.load(str(folder)).run)
     shutil.rmtree(folder)
     return [(finding.kind, finding.ranks, finding.cause) for finding in found]
 

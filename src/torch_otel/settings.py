@@ -77,6 +77,11 @@ def load(keywords: Mapping[str, object] | None = None) -> Settings:
     return Settings(**values)
 
 
+def unknown_variables() -> list[str]:
+    known = {PREFIX + name.upper() for name in _RULES}
+    return sorted(name for name in os.environ if name.startswith(PREFIX) and name not in known)
+
+
 def _keyword(name: str, value: object) -> Any:
     if name not in _RULES:
         raise TypeError(f"unknown setting {name!r}; the settings are {', '.join(_RULES)}")

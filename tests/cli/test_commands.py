@@ -16,6 +16,14 @@ def test_run_passes_on_the_exit_status_and_says_when_nothing_was_recorded(tmp_pa
     assert "nothing was recorded" in result.stderr
 
 
+def test_run_warns_of_a_misspelt_setting_and_gives_a_failed_job_no_all_clear(tmp_path):
+    code = "import torch_otel\nwith torch_otel.step(): pass\nraise SystemExit(7)"
+    result = command("run", "--", sys.executable, "-c", code, out=tmp_path, trace_evry=1)
+    assert "OTEL_PYTHON_TORCH_TRACE_EVRY is not a setting" in result.stderr
+    assert "The job ended with status 7." in result.stdout
+    assert ", 1 steps." in command("report", out=tmp_path).stdout
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_run_passes_on_signals(job, number):
     code = f"import signal as s, time; s.signal({int(number)}, lambda *a: exit(42)); print('up'); time.sleep(99)"
@@ -77,7 +85,7 @@ def test_the_demo_runs_when_installed_outside_the_checkout(job, tmp_path, source
     for part in (
         "step 30/30",
         "Rank 1 (on",
-        "slower in data",
+        "mainly in data",
         "Step time",
         "all_reduce",
         "localhost:16686",

@@ -1,5 +1,7 @@
 """Calls instrument() itself, under mp.spawn or alone: python api_job.py HOW"""
 
+import os
+import signal
 import sys
 import threading
 
@@ -19,12 +21,14 @@ def train(model):
         optimizer.step()
 
 
-def worker(rank, port, late=False):
+def worker(rank, port, late=False, killed=None):
     init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     if late:
         torch_otel.instrument()
     train(model)
+    if rank == killed:
+        os.kill(os.getpid(), signal.SIGKILL)
     dist.barrier()
 
 
@@ -43,6 +47,8 @@ if __name__ == "__main__":
     tell("threads", threading.active_count())
     if how == "alone":
         train(torch.nn.Linear(2, 1))
+    elif how == "killed":
+        mp.spawn(worker, (sys.argv[2], False, 1), nprocs=2)
     elif how == "failing":
         mp.start_processes(failing, start_method="fork")
     else:

@@ -4,11 +4,12 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 
 import pytest
 
-from tests.support.launching import Job, command, eventually, report, verdicts
+from tests.support.launching import JOBS, Job, command, eventually, free_port, report, verdicts
 
 STALL = {"stall_timeout": 1.5, "OTEL_METRIC_EXPORT_INTERVAL": 500}
 
@@ -180,6 +181,49 @@ def test_an_uncaught_exception_exports_its_step_and_is_the_failure(job):
 def test_the_rank_that_went_is_named_not_its_peers(job, start, fault, cause):
     start(job, "faulty_job.py", "--fault", fault, "--rank", 0, "--work", 0.2).wait(succeeds=False)
     assert verdicts(job.out) == [("failure", [0], cause)]
+
+
+def test_a_rank_that_is_killed_under_mp_spawn_is_named(job):
+    scratch = job.folder / "tmp"
+    scratch.mkdir()
+    job.start(sys.executable, JOBS / "api_job.py", "killed", free_port(), TMPDIR=scratch)
+    assert verdicts(job.wait(succeeds=False).out) == [("failure", [1], "killed")]
+    assert list(scratch.glob("torch-otel-*")) == []
+
+
+def test_ctrl_c_on_a_hung_job_gives_the_hang_before_any_stall(job):
+    job.ranks("faulty_job.py", "--fault", "hang")
+    eventually(lambda: len(job.read().named("rank 0", step=4)) == 1, 120)
+    time.sleep(3)
+    for process in job.processes:
+        process.send_signal(signal.SIGINT)
+    (finding,) = report(job.wait(succeeds=False).out)["findings"]
+    assert (finding["kind"], finding["ranks"], finding["cause"]) == ("hang", [1], "not_arrived")
+    assert "time.sleep(3600)" in finding["stacks"]["1"]
+
+
+@pytest.mark.parametrize(
+    ("number", "said"), [(signal.SIGINT, "Ctrl-C"), (signal.SIGTERM, "or was killed")]
+)
+def test_a_healthy_job_that_is_stopped_has_no_culprit_and_says_so(job, number, said):
+    job.ranks("faulty_job.py", "--steps", 10_000, "--work", 0.1)
+    eventually(lambda: len(job.read().named("rank 1")) > 3, 120)
+    for process in job.processes:
+        process.send_signal(number)
+    job.wait(succeeds=False)
+    assert [kind for kind, *_ in verdicts(job.out) if kind != "straggler"] == []
+    assert said in command("report", job.out).stdout
+
+
+def test_a_loader_workers_own_error_is_shown(job):
+    code = (
+        "import torch, torch_otel; torch_otel.instrument(); torch.save(1, 'awake')\n"
+        "def decode(batch): raise OSError('corrupt jpeg')\n"
+        "list(torch.utils.data.DataLoader([1], collate_fn=decode, num_workers=1, multiprocessing_context='fork'))"
+    )
+    (finding,) = report(job.start(sys.executable, "-c", code).wait(succeeds=False).out)["findings"]
+    assert finding["summary"].endswith("OSError: corrupt jpeg")
+    assert "in decode" in finding["stacks"]["0"]
 
 
 @pytest.fixture(scope="module")

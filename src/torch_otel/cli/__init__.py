@@ -52,7 +52,10 @@ def _parser() -> argparse.ArgumentParser:
 
     reporting = command("report", "say which rank is at fault, and where time went", report.report)
     reporting.add_argument(
-        "source", metavar="SOURCE", help="a folder, an OTLP JSON file or a Jaeger URL"
+        "source",
+        nargs="?",
+        metavar="SOURCE",
+        help="a folder (torch-otel-runs), an OTLP JSON file or a Jaeger URL",
     )
     reporting.add_argument("--json", action="store_true", help="print one JSON object")
     reporting.add_argument("--html", metavar="FILE", help="also write a self-contained page")

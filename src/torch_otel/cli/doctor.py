@@ -68,10 +68,7 @@ def _versions() -> Iterator[Line]:
 def _settings() -> Iterator[Line]:
     chosen = settings.load()._asdict()
     yield True, " ".join(f"{name}={value}" for name, value in chosen.items())
-    known = {settings.PREFIX + name.upper() for name in chosen}
-    for name in sorted(set(os.environ) - known):
-        if name.startswith(settings.PREFIX):
-            yield False, f"{name} is not a setting"
+    yield from ((False, f"{name} is not a setting") for name in settings.unknown_variables())
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         yield False, "OTEL_SDK_DISABLED is true, so nothing is exported"
 
@@ -152,7 +149,9 @@ def _refusal(signal: str) -> str | None:
         logger.removeHandler(handler)
     if result.name == "SUCCESS":
         return None
-    hint = (
-        " (a lone Jaeger takes none: set OTEL_METRICS_EXPORTER=none)" if signal == "metrics" else ""
-    )
-    return words.first_line(said[0] if said else "no answer") + hint
+    answer = said[0] if said else "no answer"
+    if otlp.takes_no_metrics(f"{signal} {answer}"):
+        return "it takes none, as with a lone Jaeger. Set OTEL_METRICS_EXPORTER=none"
+    if "://" not in (otlp.endpoint(signal) or "://"):
+        answer = f"with no http:// in front, the endpoint is taken to use TLS. {answer}"
+    return words.first_line(answer, 500)

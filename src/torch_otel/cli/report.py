@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+from torch_otel import settings
 from torch_otel.report import otlp, page, sources, summary, text
 from torch_otel.report.otlp import InputError
 
@@ -18,8 +19,9 @@ def report(arguments: argparse.Namespace) -> int:
         raise InputError(f"{html}: --html would overwrite a file that is not a web page")
     gc.disable()  # reading makes millions of objects and no cycles, and the process is short
     try:
+        source = settings.load().output_dir if arguments.source is None else arguments.source
         loaded = sources.load(
-            arguments.source, arguments.run, dict(arguments.header), arguments.lookback * 86_400
+            source, arguments.run, dict(arguments.header), arguments.lookback * 86_400
         )
         show(loaded, as_json=arguments.json, html=html)
     finally:

@@ -63,6 +63,8 @@ def demo(arguments: argparse.Namespace) -> int:
 
 def _run(command: list[str], out: str | None, defaults: dict[str, str]) -> int:
     folder = Path(out or settings.load().output_dir).expanduser().absolute()
+    for name in settings.unknown_variables():
+        print(f"torch-otel: {words.printable(name)} is not a setting", file=sys.stderr)
     # Our own environment's commands, such as torchrun, are found even if it isn't activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     executable = shutil.which(command[0], path=path)
@@ -86,7 +88,7 @@ def _run(command: list[str], out: str | None, defaults: dict[str, str]) -> int:
         }
         status = _wait([sys.executable, "-c", _LAUNCHER, executable, *command[1:]], environment)
         written = [json.loads(line) for line in notes]
-    _report(written)
+    _report(written, status)
     return status
 
 
@@ -120,27 +122,28 @@ def _wait(command: list[str], environment: dict[str, str]) -> int:
 
 
 def _in_foreground() -> bool:
-    with contextlib.suppress(OSError, AttributeError):
-        return os.tcgetpgrp(0) == os.getpgrp()
+    with contextlib.suppress(OSError, AttributeError), open("/dev/tty", "rb", buffering=0) as tty:
+        return os.tcgetpgrp(tty.fileno()) == os.getpgrp()
     return False
 
 
-def _report(written: list[tuple[str, int]]) -> None:
+def _report(written: list[tuple[str, int]], status: int) -> None:
     """On the node that has rank 0. Nothing here may change the job's exit status."""
     if not written:
         print(
             "torch-otel: nothing was recorded: no collective, step or checkpoint ran",
             file=sys.stderr,
         )
-    loaded = []
+    newest_first = [Path(f) for f in dict.fromkeys(f for f, rank in reversed(written) if rank == 0)]
     try:
-        for folder in dict.fromkeys(folder for folder, rank in reversed(written) if rank == 0):
-            loaded.append((sources.load(folder), Path(folder)))
-            if loaded[-1][0].run.has_work:
-                break
-        if loaded:
-            print(flush=True)
-            report.show(loaded[-1][0], html=loaded[-1][1] / "report.html")
+        for folder in newest_first:
+            loaded = sources.load(str(folder))
+            if loaded.run.is_a_job or folder is newest_first[-1]:
+                loaded.status = status
+                loaded.others += [other.name for other in newest_first if other is not folder]
+                print(flush=True)
+                report.show(loaded, html=folder / "report.html")
+                return
     except (InputError, OSError) as error:
         print(f"torch-otel: no report: {words.printable(str(error))}", file=sys.stderr)
 

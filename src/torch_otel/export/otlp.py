@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -187,6 +188,10 @@ class DetachedMetricExporter(MetricExporter):
         _shut_down()
 
 
+def takes_no_metrics(complaint: str) -> bool:
+    return "metric" in complaint and bool(re.search(r"UNIMPLEMENTED|(?<![\w.:])404\b", complaint))
+
+
 class RepeatFilter(logging.Filter):
     """Thousands of ranks would each repeat an exporter's complaints for as long as the job runs."""
 
@@ -197,8 +202,7 @@ class RepeatFilter(logging.Filter):
         self._last: dict[object, float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        if "metric" in (record.name + message) and ("UNIMPLEMENTED" in message or "404" in message):
+        if takes_no_metrics(f"{record.name} {record.getMessage()}"):
             guard.warn_once(
                 "the OTLP endpoint takes no metrics, as with a lone Jaeger. "
                 "Set OTEL_METRICS_EXPORTER=none, or send to a Collector."

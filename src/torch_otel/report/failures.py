@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 
 from torch_otel import names
-from torch_otel.report import otlp, words
+from torch_otel.report import words
 from torch_otel.report.finding import Finding, hosts, who
 from torch_otel.report.hangs import standing_error, standing_stall, timed_out
 from torch_otel.report.otlp import Span
@@ -62,11 +62,9 @@ def vanished(run: Run) -> list[Finding]:
 
 def last_resort(run: Run) -> list[Finding]:
     """With nothing better to go by: a rank that left early, or the first to raise anything."""
-    crashed = {
-        number: rank.exit
-        for number, rank in run.ranks.items()
-        if rank.exit and rank.exit.error is not None and _type(rank.exit) != "KeyboardInterrupt"
-    }
+    if any(rank.interrupted for rank in run.ranks.values()):
+        return []
+    crashed = {n: r.exit for n, r in run.ranks.items() if r.exit and r.exit.error is not None}
     if early := _suspects(run) - crashed.keys():
         summary = f"{who(run, early)} exited while its peers still needed it."
         advice = "Check that every rank has as many batches, or use DDP's join()."
@@ -102,12 +100,14 @@ def _raised(run: Run, exits: dict[int, Span]) -> Finding:
     span = exits[first]
     ranks = sorted(n for n in exits if _type(exits[n]) == _type(span) and step(n) == step(first))
     where = "" if step(first) is None else f" in step {step(first)}"
-    summary = f"{who(run, ranks)} failed first{where}: {_type(span)}: {words.first_line(span.error or '')}"
+    message = (span.error or "").strip()
+    summary = f"{who(run, ranks)} failed first{where}: {_type(span)}: {words.first_line(message)}"
+    if "\nOriginal Traceback" in message:
+        summary += f" {words.first_line(message.splitlines()[-1])}"
     finding = _finding(run, ranks, "exception", summary, "Read the traceback below.")
     finding.step, finding.details = step(first), {"error_type": _type(span)}
-    for event in span.events:
-        if stack := otlp.attributes(event).get("exception.stacktrace"):
-            finding.stacks[str(first)] = str(stack)
+    if span.stack:  # a loader's worker has its own traceback in the message
+        finding.stacks[str(first)] = f"{span.stack}{_type(span)}: {message}"
     for name, label in ((names.PIPELINE_CLASS, "Pipeline"), (names.PLAN_FINGERPRINT, "Plan")):
         if name in span.attributes:
             finding.evidence.append(f"{label}: {span.attributes[name]}.")

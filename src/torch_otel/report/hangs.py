@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from statistics import median
+
 from torch_otel import names
 from torch_otel.report import words
 from torch_otel.report.finding import Finding, hosts, who
@@ -9,6 +11,7 @@ from torch_otel.report.otlp import Span
 from torch_otel.report.run import TRANSFERS, Rank, Run, Stall, Waiting
 
 _MOST_STACKS = 4
+_LONG_WAIT_S, _LONG_WAIT_STEPS = 3.0, 5
 
 
 def standing_stall(rank: Rank) -> Stall | None:
@@ -62,14 +65,9 @@ def _waiting(run: Run, stalls: dict[int, Stall]) -> dict[int, Waiting]:
     """The operation that each rank is held at: the first that it issued and that didn't end."""
     waiting = {number: stall.in_flight[0] for number, stall in stalls.items() if stall.in_flight}
     failed = {n: call for n, rank in run.ranks.items() if (call := standing_error(rank))}
-    timeouts = [call.seconds for call in failed.values() if timed_out(call)]
+    patience = _patience(run, list(failed.values()))
     for number, call in failed.items():
-        # The first timeout breaks the others' connections. One that failed at once came too late.
-        if (
-            timeouts
-            and number not in stalls
-            and (timed_out(call) or call.seconds >= min(timeouts) / 2)
-        ):
+        if number not in stalls and (timed_out(call) or call.seconds >= patience):
             found = call.attributes
             waiting[number] = Waiting(
                 call.name,
@@ -78,6 +76,19 @@ def _waiting(run: Run, stalls: dict[int, Stall]) -> dict[int, Waiting]:
                 found.get(names.PEER),
             )
     return waiting
+
+
+def _patience(run: Run, failed: list[Span]) -> float:
+    """How long a call whose connection broke must have waited to have been stuck.
+
+    The first timeout breaks the others' connections, and so does Ctrl-C.
+    """
+    if timeouts := [call.seconds for call in failed if timed_out(call)]:
+        return min(timeouts) / 2
+    if not any(rank.interrupted for rank in run.ranks.values()):
+        return float("inf")
+    steps = [seconds for rank in run.ranks.values() for seconds in rank.traced.values()]
+    return max(_LONG_WAIT_S, _LONG_WAIT_STEPS * median(steps or [0]))
 
 
 def _distinct(waiting: dict[int, Waiting]) -> list[tuple[int, Waiting]]:
@@ -130,7 +141,7 @@ def _not_arrived(
                 f"{words.sentence(words.rank_list(held))} waited in turn for "
                 f"{words.rank_list(ranks)} in {_name(call)}."
             )
-    if silent := origins - stalls.keys():
+    if silent := origins - _stacks(run, origins, stalls).keys():
         evidence.append(f"No stall came from {words.rank_list(silent)}: busy, frozen or gone.")
     advice = "Read the stack below: that is what the job is waiting for."
     if deadlock:
@@ -165,7 +176,7 @@ def _stuck_elsewhere(run: Run, stalls: dict[int, Stall]) -> Finding:
             return _finding(
                 run, behind, "not_arrived", summary, "Read the stack below.", [], stalls, call
             )
-    absent = set(range(run.world_size)) - run.ranks.keys()
+    absent = set(run.missing_ranks)
     joining = all(
         "init_process_group" in str(s.span.attributes.get(names.STACK)) for s in stalls.values()
     )
@@ -213,11 +224,23 @@ def _finding(
         advice,
         evidence,
         step,
-        {str(rank): str(found.get(names.STACK, "")) for rank, found in own.items()},
+        {
+            str(rank): stack
+            for rank, stack in sorted(_stacks(run, ranks, stalls).items())[:_MOST_STACKS]
+        },
         {"operation": call.operation, "group": call.group, "sequence": call.sequence}
         if call
         else {},
     )
+
+
+def _stacks(run: Run, ranks: set[int], stalls: dict[int, Stall]) -> dict[int, str]:
+    """Where each was when it stalled, or else when the user lost patience."""
+    stacks = {n: end.stack for n in ranks & run.ranks.keys() if (end := run.ranks[n].interrupted)}
+    stalled = {
+        n: str(stalls[n].span.attributes.get(names.STACK, "")) for n in ranks & stalls.keys()
+    }
+    return stacks | stalled
 
 
 def _name(call: Waiting) -> str:

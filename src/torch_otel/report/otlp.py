@@ -29,6 +29,12 @@ class Span(NamedTuple):
     def seconds(self) -> float:
         return max(self.end - self.start, 0) / 1e9
 
+    @property
+    def stack(self) -> str:
+        """Of the exception that it failed with."""
+        found = (attributes(event).get("exception.stacktrace") for event in self.events)
+        return str(next(filter(None, found), ""))
+
 
 MALFORMED = (
     AttributeError,

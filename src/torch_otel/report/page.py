@@ -8,7 +8,7 @@ from importlib.resources import files
 from statistics import median_low
 
 from torch_otel import names
-from torch_otel.report import charts, tables, words
+from torch_otel.report import charts, tables, verdict, words
 from torch_otel.report.charts import escape
 from torch_otel.report.run import Run
 from torch_otel.report.summary import Json
@@ -75,9 +75,9 @@ def _body(report: Json, run: Run) -> Iterator[str]:
 
 def _verdict(report: Json) -> Iterator[str]:
     if not report["findings"]:
-        failed = report["torchrec"] and report["torchrec"]["failure"]
+        healthy = report["verdict"] == verdict.HEALTHY
         yield (
-            f'<section class="verdict{"" if failed else " healthy"}"><div class="kind">Verdict</div>'
+            f'<section class="verdict{" healthy" if healthy else ""}"><div class="kind">Verdict</div>'
             f"<h1>{escape(report['verdict'])}</h1></section>"
         )
     for index, finding in enumerate(report["findings"]):

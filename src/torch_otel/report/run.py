@@ -68,7 +68,6 @@ class Rank:
     """The durations of its complete, traced steps."""
     items: Counter[str] = field(default_factory=Counter)
     memory: dict[str, int] = field(default_factory=dict)
-    stalls: int = 0
     stall: Stall | None = None
     failed_call: Span | None = None
     failed_step: Span | None = None
@@ -76,6 +75,12 @@ class Rank:
     exit_code: int | None = None
     went_on_at: int = 0
     """The last time that it is known to have been working."""
+
+    @property
+    def interrupted(self) -> Span | None:
+        """Its exit, if that was by Ctrl-C."""
+        kind = self.exit and self.exit.attributes.get(names.ERROR_TYPE)
+        return self.exit if kind == "KeyboardInterrupt" else None
 
 
 @dataclass
@@ -124,10 +129,19 @@ class Run:
         self._bars = 0
 
     @property
-    def has_work(self) -> bool:
-        return bool(
-            self.calls or self.named.get(names.PLAN) or any(r.traced for r in self.ranks.values())
+    def is_a_job(self) -> bool:
+        traced = any(rank.traced for rank in self.ranks.values())
+        return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
+
+    @property
+    def steps(self) -> int:
+        return 1 + max(
+            max(r.rows.keys() | r.traced.keys(), default=-1) for r in self.ranks.values()
         )
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(range(self.world_size)) - self.ranks.keys())
 
     def add(self, span: Span) -> None:
         key = hash((span.trace_id, span.span_id))
@@ -247,7 +261,6 @@ class Run:
         def entries(name: str) -> list[dict[str, Any]]:
             return [json.loads(entry) for entry in span.attributes.get(name) or ()]
 
-        rank.stalls += 1
         groups, in_flight = entries(names.STALL_GROUPS), entries(names.STALL_IN_FLIGHT)
         for group in groups:
             self.members[str(group["group"])].update(ranks.unpack(group["ranks"]))

@@ -27,6 +27,8 @@ class Loaded:
     others: list[str] = field(default_factory=list)
     """The ids that `--run` would take for the source's other runs and attempts, newest first."""
     notes: list[str] = field(default_factory=list)
+    status: int | None = None
+    """The job's exit status, where we ran it."""
 
 
 def load(
@@ -75,15 +77,11 @@ class _Runs:
 
     def best(self) -> Run | None:
         """The newest, unless it is only a launcher's parent process loading a checkpoint."""
-        return max(
-            self._runs.values(),
-            key=lambda r: (r.has_work or r.world_size > 1, r.start),
-            default=None,
-        )
+        return max(self._runs.values(), key=lambda r: (r.is_a_job, r.start), default=None)
 
     def settled(self) -> bool:
         best = self.best()
-        return best is not None and (best.has_work or best.world_size > 1)
+        return best is not None and best.is_a_job
 
     def loaded(self, source: str, notes: list[str]) -> Loaded:
         best = self.best()

@@ -19,6 +19,7 @@ from torch_otel.report.run import Row, Run
 LEAST_S = 0.005
 LEAST_SHARE = 0.04
 _MOST_FINDINGS = 16
+_FEW_STEPS = 20
 _ADVICE = {
     "data": "Look at its data loader: its workers, its storage, and the size of its samples.",
     "forward": "Compare its inputs' sizes with other ranks', then its device's clocks and temperature.",
@@ -146,15 +147,19 @@ def _describe(
         (median(own.own[i] - peer.own[i] for own, peer in pairs), i)
         for i in range(len(names.CAUSES))
     ]
-    index = max(by_cause)[1]
+    explained, index = max(by_cause)
+    throughout = len(late) >= 0.8 * len(everything)
+    if not throughout and len(late) < _FEW_STEPS and explained < excess / 2:
+        return None  # a few delays in no one place are a busy host's noise
     cause = names.CAUSES[index]
     share = excess / median(each.period for each in late)
     place = {"gc": "garbage collection", "other": "work outside the phases"}.get(cause, cause)
-    when = "a step"
+    when, whole = "a step", "step time"
     if recurring:
         share = sum(each.excess for each in late) / sum(each.period for each in everything)
         when = f"in {len(late)} of {len(everything)} steps"
-    elif len(late) < 0.8 * len(everything):
+    elif not throughout:
+        whole = "those steps' time"
         ongoing = late[-1].step >= everything[-2].step
         when += f" from step {late[0].step} " + ("on" if ongoing else f"to step {late[-1].step}")
     times = [words.seconds(median(pair[side].own[index] for pair in pairs)) for side in (0, 1)]
@@ -166,8 +171,8 @@ def _describe(
         [rank],
         hosts(run, [rank]),
         cause,
-        f"{who(run, [rank])} is a straggler: it is slower in {place} by {words.seconds(excess)} {when}, "
-        f"which costs {share:.0%} of step time.",
+        f"{who(run, [rank])} is a straggler: it loses {words.seconds(excess)} {when}, "
+        f"mainly in {place}, which costs {share:.0%} of {whole}.",
         _ADVICE[cause],
         [
             f"It spends {times[0]} in {place}, where a typical peer spends {times[1]}.",

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from torch_otel import names
-from torch_otel.report import failures, hangs, mismatches, plan, stragglers, words
+from torch_otel.report import plan, verdict
 from torch_otel.report.finding import Finding
 from torch_otel.report.run import Calls, Rank, Run
 from torch_otel.report.sources import Loaded
@@ -19,34 +19,23 @@ Json = dict[str, Any]
 
 def summarize(loaded: Loaded) -> Json:
     run = loaded.run
-    findings, planned = diagnose(run), plan.summarize(run)
-    missing = sorted(set(range(run.world_size)) - run.ranks.keys())
-    steps = max(max(r.rows.keys() | r.traced.keys(), default=-1) for r in run.ranks.values()) + 1
+    findings, planned = verdict.diagnose(run), plan.summarize(run)
     return {
         "run_id": run.run_id,
         "attempt_id": run.attempt_id,
         "world_size": run.world_size,
-        "steps": steps,
+        "steps": run.steps,
         "spans": run.spans,
-        "verdict": _verdict(run, findings, planned),
+        "verdict": _lead(loaded, findings, planned),
         "findings": [_flat(finding) for finding in findings],
-        "missing_ranks": missing,
+        "missing_ranks": run.missing_ranks,
         "other_runs": loaded.others,
-        "notes": _notes(loaded, missing),
+        "notes": verdict.notes(loaded),
         "ranks": _ranks(run),
         "throughput": _throughput(run),
         "collectives": _collectives(run),
         "torchrec": planned,
     }
-
-
-def diagnose(run: Run) -> list[Finding]:
-    """One explanation of why the job stopped, since the rest follow from it. Then why it was slow."""
-    failed, mismatched = failures.find(run), mismatches.find(run)
-    raised = [finding for finding in failed if finding.cause == "exception"]
-    stopped = raised + mismatched or failed or failures.vanished(run)
-    stopped = stopped or hangs.find(run) or failures.last_resort(run)
-    return stopped + stragglers.find(run)
 
 
 def _flat(finding: Finding) -> Json:
@@ -55,47 +44,12 @@ def _flat(finding: Finding) -> Json:
     return {**fields, **details}
 
 
-def _verdict(run: Run, findings: list[Finding], planned: Json | None) -> str:
+def _lead(loaded: Loaded, findings: list[Finding], planned: Json | None) -> str:
     if findings:
         return findings[0].summary
     if planned and planned["failure"]:
         return str(planned["failure"][0])
-    if run.world_size > 1 and sum(len(rank.rows) > 3 for rank in run.ranks.values()) < 2:
-        return "No hang, mismatch or failure. Too few steps were measured to look for a straggler."
-    return "No rank is at fault: no straggler, hang, mismatch or failure."
-
-
-def _notes(loaded: Loaded, missing: list[int]) -> list[str]:
-    run, notes = loaded.run, loaded.notes[:8]
-    if len(loaded.notes) > len(notes):
-        notes.append(f"{len(loaded.notes) - len(notes)} more files are cut short.")
-    if missing:
-        notes.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
-    if resumed := [
-        n for n, rank in run.ranks.items() if rank.stalls and not hangs.standing_stall(rank)
-    ]:
-        stalls = [stall.span for number in resumed if (stall := run.ranks[number].stall)]
-        reasons = sorted(
-            {
-                str(s.attributes[names.STALL_REASON])
-                for s in stalls
-                if names.STALL_REASON in s.attributes
-            }
-        )
-        why = f" ({', '.join(reasons)})" if reasons else ""
-        notes.append(f"{words.sentence(words.rank_list(resumed))} stalled{why} and then went on.")
-    if running := [
-        n for n, rank in run.ranks.items() if rank.exit is None and rank.exit_code is None
-    ]:
-        notes.append(
-            f"No exit is recorded for {words.rank_list(running)}: still running, or killed."
-        )
-    if loaded.others:
-        more = ", ..." if len(loaded.others) > 5 else ""
-        notes.append(
-            f"This source has other runs. Pick one with --run ID: {', '.join(loaded.others[:5])}{more}"
-        )
-    return notes
+    return verdict.without_findings(loaded)
 
 
 def _ranks(run: Run) -> list[Json]:

@@ -63,7 +63,14 @@ def throughput(report: Json) -> Table:
         [u, rate(r["per_second"]), rate(r["epoch_per_second"])]
         for u, r in report["throughput"].items()
     ]
-    return Table("Throughput, all ranks", ["items", "in traced steps", "over epochs"], rows, 1)
+    footer = "Traced steps include warm-up. Ranks that share a batch (tensor or pipeline parallel) each count it."
+    return Table(
+        "Throughput, summed over ranks",
+        ["items", "in traced steps", "over epochs"],
+        rows,
+        1,
+        footer,
+    )
 
 
 def collectives(report: Json) -> Table:

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from opentelemetry.instrumentation.pytorch import elastic
+from opentelemetry.instrumentation.pytorch import launchers
 from opentelemetry.instrumentation.pytorch.c10d import flight_recorder
 from opentelemetry.instrumentation.pytorch.observing import Call, observe, operation
 from torch.distributed import distributed_c10d as c10d
@@ -79,7 +79,7 @@ class Groups:
             except RuntimeError:
                 if backend != "fake":
                     warn_once("the rendezvous store can't be used, so each rank has its own traces")
-        elastic.leave_note(identity)
+        launchers.leave_note(identity)
 
     def _describe(self, process_group: Any) -> Known:
         if not self._worlds and c10d.is_initialized():
@@ -114,7 +114,7 @@ def install(patches: Patches, runtime: Runtime, groups: Groups) -> None:
             identity.world_size = _first_given(
                 size, os.environ.get("WORLD_SIZE"), identity.world_size
             )
-            elastic.leave_note(identity)
+            launchers.leave_note(identity)
 
         def describe(record: Operation) -> None:
             if call.error is None:
