@@ -69,6 +69,10 @@ class Identity:
         """What every span and metric point carries."""
         return {names.RUN_ID: self.run_id, names.RANK: self.rank}
 
+    def span_attributes(self) -> dict[str, Any]:
+        attempt = {names.ATTEMPT_ID: self.attempt_id} if self.chosen_run_id else {}
+        return {**self.attributes(), **attempt}
+
     def placement(self) -> dict[str, Any]:
         local_rank = self.rank if self.local_rank is None else self.local_rank
         return {

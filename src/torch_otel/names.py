@@ -33,6 +33,7 @@ CAUSES = (*PHASES, "gc", "other")
 # Identity
 RUN_ID = "pytorch.run.id"
 ATTEMPT_ID = "pytorch.attempt.id"
+ATTEMPT_SUCCESSOR = "pytorch.attempt.successor"
 RANK = "pytorch.rank"
 LOCAL_RANK = "pytorch.local_rank"
 WORLD_SIZE = "pytorch.world_size"

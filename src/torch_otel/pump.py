@@ -134,9 +134,7 @@ class Pump:
         recorder = self._recorder
         if recorder.joining and not (self._written or recorder.steps.number):
             return  # the run id may yet change, and would leave a set of dead series
-        identity = recorder.identity.attributes()
-        for metric, value, labels in self.reducer.points():
-            yield metric, value, {**labels, **identity}
+        yield from self.reducer.points()
 
     def _request_flush(self, *, metrics_too: bool = False) -> int:
         with self._flushes:

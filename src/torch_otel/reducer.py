@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from time import perf_counter
 
 from torch_otel import figures, guard, memory, names, wait_counters
 from torch_otel.epochs import Epochs
 from torch_otel.guard import guarded
+from torch_otel.identity import Identity
 from torch_otel.recorder import Recorder
 from torch_otel.records import Attributes, Collective, Failure, LateItems, Phase, Step, Timed
 from torch_otel.spans import Planned, SpanWriter
@@ -32,12 +34,16 @@ class Reducer:
         self._outside_written_at = self._waits_written_until = 0.0
         self._final_waits: list[wait_counters.Reading] = []
         self._stalled: tuple[float, Planned] | None = None
+        self._provisional: Identity | None = None
+        """Under which it exported before the ranks had agreed on an id."""
+        self._superseded: Identity | None = None
 
     def turn(self, *, everything: bool = False) -> bool:
         """Returns whether it planned a stall, which must not wait behind other spans."""
         now = perf_counter()
         step_start = self._recorder.steps.pending_start()  # read first: the step may end meanwhile
         self._take_records()
+        identity = self._close_provisional_run()
         stalled = self._watchdog.due(now)
         everything = everything or stalled
         if everything or not self._recorder.joining or self._timeline.next_number:
@@ -46,6 +52,8 @@ class Reducer:
             self._write_failed_calls(now)
         if stalled:
             self._write_stall()
+        if self.traces.outbox and not identity.agreed:
+            self._provisional = identity
         return stalled
 
     @guarded
@@ -66,6 +74,23 @@ class Reducer:
         self.traces.exit(failure, notes)
 
     def points(self) -> Iterator[Point]:
+        identity = self._recorder.identity.attributes()
+        for metric, value, labels in self._own_points():
+            yield metric, value, {**labels, **identity}
+        if old := self._superseded:  # or alerts would take it for a stalled, silent rank
+            yield names.RANK_INFO, 0, {**old.placement(), **old.attributes()}
+
+    def _close_provisional_run(self) -> Identity:
+        """Returns the identity as it is now, which the training thread may change at any time."""
+        identity, old = copy.copy(self._recorder.identity), self._provisional
+        if old and identity.agreed:
+            self._provisional = None
+            if old.attempt_id != identity.attempt_id:
+                self._superseded = old
+                self.traces.supersede(old)
+        return identity
+
+    def _own_points(self) -> Iterator[Point]:
         recorder = self._recorder
         yield from self.totals.points()
         yield names.RANK_INFO, int(not self.exited), recorder.identity.placement()

@@ -11,6 +11,7 @@ from opentelemetry.trace import SpanContext
 
 from torch_otel import attributes, guard, lanes, names
 from torch_otel.figures import Figures
+from torch_otel.identity import Identity
 from torch_otel.limits import RateLimit
 from torch_otel.recorder import Recorder
 from torch_otel.records import Attributes, Collective, Failure, Operation, Timed
@@ -150,6 +151,13 @@ class Traces:
         plan = self.standalone(names.RANK_EXIT, now, now, details)
         plan.failure, plan.forced = failure, True
 
+    def supersede(self, provisional: Identity) -> None:
+        """Close what this rank wrote under an id of its own, or it would look like a hung run."""
+        now = perf_counter()
+        details = {**provisional.placement(), names.ATTEMPT_SUCCESSOR: self._identity.attempt_id}
+        plan = self.standalone(names.RANK_EXIT, now, now, {})
+        plan.attributes, plan.forced = {**details, **provisional.span_attributes()}, True
+
     def write_late(self, now: float, *, everything: bool) -> None:
         """Operations that outlived their step."""
         waiting = []
@@ -279,10 +287,7 @@ class Traces:
             self.outbox.extend(plans)
 
     def _common(self, number: int | None = None, global_number: int | None = None) -> Attributes:
-        identity = self._identity
-        common = identity.attributes()
-        if identity.chosen_run_id:
-            common[names.ATTEMPT_ID] = identity.attempt_id
+        common = self._identity.span_attributes()
         if number is not None:
             common[names.STEP_NUMBER] = number
         if global_number is not None:

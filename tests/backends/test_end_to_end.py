@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from tests.support.launching import (
     JOBS,
@@ -94,6 +95,8 @@ def test_every_dashboard_query_returns_data(stack, jobs):
     dashboard = json.loads((CONFIG / "grafana" / "dashboard.json").read_text())
     for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
         expression = target["expr"].replace("$run", "grpc").replace("$__rate_interval", "10m")
+        if "wait_counter" in expression and torch.__version__ < "2.13":
+            continue  # it may be unable to list them
         assert eventually(lambda expression=expression: stack.query(expression), 10), expression
     assert stack.query("count by (pytorch_run_id) (pytorch_rank_info)")
 

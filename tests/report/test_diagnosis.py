@@ -9,7 +9,17 @@ import time
 
 import pytest
 
-from tests.support.launching import JOBS, Job, command, eventually, free_port, report, verdicts
+from tests.support.launching import (
+    JOBS,
+    LAUNCHER,
+    TO_FILES,
+    Job,
+    command,
+    eventually,
+    free_port,
+    report,
+    verdicts,
+)
 
 STALL = {"stall_timeout": 1.5, "OTEL_METRIC_EXPORT_INTERVAL": 500}
 
@@ -140,6 +150,22 @@ def test_a_job_that_resumed_is_not_hung(job):
     assert len(job.telemetry.named("data", step=5, rank=1)) == 1
     assert "then went on" in summary["notes"][0]
     job.telemetry.assert_whole()
+
+
+def test_a_slow_join_is_a_hang_only_until_the_last_rank_comes(job):
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 3}
+    words = [LAUNCHER, sys.executable, JOBS / "faulty_job.py", "--steps", 3]
+    for rank in (0, 1):
+        job.start(*words, RANK=rank, **world, **TO_FILES, **STALL)
+    stalled_at(job, None, ranks=2)
+    assert verdicts(job.out) == [("hang", [2], "not_arrived")]
+    job.start(*words, RANK=2, **world, **TO_FILES, **STALL).wait()
+    summary = report(job.out)
+    assert (summary["findings"], summary["steps"], bool(summary["other_runs"])) == ([], 3, True)
+    for provisional in summary["other_runs"]:
+        assert verdicts(job.out, "--run", provisional) == []
+        points = job.read().metric("pytorch.rank.info", id=provisional)
+        assert 0 in [point.value for point in points]  # so that no alert waits for it
 
 
 def test_another_operation_is_a_mismatch(job):

@@ -176,13 +176,9 @@ def _stuck_elsewhere(run: Run, stalls: dict[int, Stall]) -> Finding:
             return _finding(
                 run, behind, "not_arrived", summary, "Read the stack below.", [], stalls, call
             )
-    absent = set(run.missing_ranks)
-    joining = all(
-        "init_process_group" in str(s.span.attributes.get(names.STACK)) for s in stalls.values()
-    )
-    if absent and joining:
+    if run.is_joining and (absent := set(run.missing_ranks)):
         summary = f"{who(run, absent)} never arrived at init_process_group"
-        advice = "Check that they were started, and can reach the rendezvous address."
+        advice = "Check that they started and can reach the rendezvous address, and that their hosts' data is here."
         return _finding(run, absent, "not_arrived", summary, advice, [], stalls, None)
     summary = (
         f"{who(run, stalls)} stopped making progress, with no collective known to be in flight"

@@ -130,8 +130,20 @@ class Run:
 
     @property
     def is_a_job(self) -> bool:
+        """Not a launcher's parent loading a checkpoint, nor ranks that then joined under another id."""
+        if any(
+            r.exit and names.ATTEMPT_SUCCESSOR in r.exit.attributes for r in self.ranks.values()
+        ):
+            return False
         traced = any(rank.traced for rank in self.ranks.values())
         return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
+
+    @property
+    def is_joining(self) -> bool:
+        """Every rank that it knows of has stalled in `init_process_group`, and done nothing else."""
+        stacks = [r.stall and r.stall.span.attributes.get(names.STACK) for r in self.ranks.values()]
+        stuck = all("init_process_group" in str(stack) for stack in stacks)
+        return stuck and self.is_a_job and not self.calls
 
     @property
     def steps(self) -> int:

@@ -76,12 +76,11 @@ class _Runs:
             run.add(span)
 
     def best(self) -> Run | None:
-        """The newest, unless it is only a launcher's parent process loading a checkpoint."""
         return max(self._runs.values(), key=lambda r: (r.is_a_job, r.start), default=None)
 
     def settled(self) -> bool:
         best = self.best()
-        return best is not None and best.is_a_job
+        return best is not None and best.is_a_job and not best.is_joining
 
     def loaded(self, source: str, notes: list[str]) -> Loaded:
         best = self.best()
@@ -91,12 +90,26 @@ class _Runs:
             raise InputError(f"{source}: no run {self._wanted!r}; it has {listed}")
         if best is None:
             raise InputError("; ".join([f"{source}: no spans of torch-otel's", *notes]))
+        taken = self._gather_joining(best) if best.is_joining else {best.attempt_id}
         others = [
             attempt if run == best.run_id else run
             for run, attempt in newest_first
-            if attempt != best.attempt_id
+            if attempt not in taken
         ]
         return Loaded(best, list(dict.fromkeys(others)), notes)
+
+    def _gather_joining(self, best: Run) -> set[str]:
+        """Until they have joined, hosts have ids of their own. Returns the attempts now in `best`."""
+        taken = {best.attempt_id}
+        for run in sorted(self._runs.values(), key=lambda run: -run.start):
+            alike = run.world_size == best.world_size and best.ranks.keys().isdisjoint(run.ranks)
+            if alike and run.is_joining:
+                last_seen = max(rank.stall.span.end for rank in run.ranks.values() if rank.stall)
+                if last_seen > best.start - _CLOCK_SKEW_NS:
+                    best.ranks.update(run.ranks)
+                    best.spans += run.spans
+                    taken.add(run.attempt_id)
+        return taken
 
 
 def _from_files(source: Path, wanted: str | None) -> Loaded:
