@@ -4,7 +4,6 @@ python -m benchmarks.scale [backends] [volume] [report]
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,10 +15,17 @@ from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metr
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
 from benchmarks import simulation
-from tests.support.launching import TORCH_OTEL, eventually
+from tests.support.launching import eventually
 from tests.support.launching import report as report_on
 from tests.support.stack import Stack
 from torch_otel.export import otlp_json
+
+# Not `ru_maxrss`, which would count this process's memory as of the fork.
+WITH_PEAK_MEMORY = """
+from torch_otel import cli
+cli.main()
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 
 
 def backends():
@@ -76,11 +82,9 @@ def report():
                     written += len(spans)
                     _advance(spans, world.steps)
             start = time.perf_counter()
-            reader = subprocess.Popen(
-                [TORCH_OTEL, "report", "--json", path], stdout=subprocess.PIPE
-            )
-            summary = json.load(reader.stdout)
-            peak = os.wait4(reader.pid, 0)[2].ru_maxrss / 1024
+            words = [sys.executable, "-c", WITH_PEAK_MEMORY, "report", "--json", path]
+            *printed, peak = subprocess.check_output(words, text=True).splitlines()
+            summary, peak = json.loads("".join(printed)), int(peak) / 1000
             print(
                 f"{summary['spans']} spans ({path.stat().st_size / 1e6:.0f} MB): {time.perf_counter() - start:.1f} s,"
                 f" {peak:.0f} MB. {summary['verdict']}"

@@ -10,7 +10,8 @@ from statistics import median
 
 from torch_otel import names
 from torch_otel.report import words
-from torch_otel.report.run import Bar, Run
+from torch_otel.report.run import Run
+from torch_otel.report.timelines import Bar
 
 _WIDTH, _LEFT, _RIGHT = 1000, 72, 16
 _LANE, _BAR = 46, 18

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from torch_otel.report import quick_json
 from torch_otel.report.otlp import InputError
 
 MOST_CHARACTERS = 128 * 2**20
@@ -36,7 +37,7 @@ def read(
                 if not line.isascii():
                     _check_text(path, number, line)
                 try:
-                    yield number, json.loads(line)
+                    yield number, quick_json.loads(line)
                 except json.JSONDecodeError:
                     if not _SPACE.fullmatch(line):
                         number = yield from _irregular(path, number, line, text, on_cut)

@@ -13,6 +13,10 @@ class InputError(Exception):
     """Says what is wrong with the source, and where."""
 
 
+class Decoded(dict[str, Any]):
+    """Attributes by name, where a document had their list."""
+
+
 class Span(NamedTuple):
     name: str
     trace_id: str
@@ -81,24 +85,20 @@ def spans(document: Any) -> Iterator[Span]:
 
 
 def attributes(holder: Any) -> dict[str, Any]:
-    found = {}
-    for pair in holder.get("attributes") or ():
-        value = pair.get("value") or {}
-        if "stringValue" in value:  # the two common cases, without a call
-            found[pair["key"]] = value["stringValue"]
-        elif "intValue" in value:
-            found[pair["key"]] = int(value["intValue"])
-        else:
-            found[pair["key"]] = _value(value)
-    return found
+    pairs = holder.get("attributes") or ()
+    if type(pairs) is Decoded:
+        return pairs
+    return {pair["key"]: value_of(pair.get("value") or {}) for pair in pairs}
 
 
-def _value(value: dict[str, Any]) -> Any:
+def value_of(value: dict[str, Any]) -> Any:
+    if "stringValue" in value:
+        return value["stringValue"]
+    if "intValue" in value:
+        return int(value["intValue"])
     if "doubleValue" in value:
         number = float(value["doubleValue"])
         return number if math.isfinite(number) else 0.0
-    if "intValue" in value:
-        return int(value["intValue"])
     if "arrayValue" in value:
-        return [_value(each) for each in value["arrayValue"].get("values") or ()]
-    return value.get("stringValue", value.get("boolValue"))
+        return list(map(value_of, value["arrayValue"].get("values") or ()))
+    return value.get("boolValue")

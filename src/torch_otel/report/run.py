@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from array import array
 from collections import Counter, defaultdict
@@ -11,10 +12,9 @@ from typing import Any, NamedTuple
 from torch_otel import names, ranks
 from torch_otel.report import otlp
 from torch_otel.report.otlp import Span
+from torch_otel.report.timelines import Timelines
 
 TRANSFERS = ("send", "recv")
-_FIRST_TIMELINES, _LAST_TIMELINES = 20, 40
-_MOST_BARS = 200_000
 _KEPT_BY_NAME = (names.PLAN, names.SETUP)
 
 
@@ -94,14 +94,6 @@ class Calls:
     bandwidths: array[float] = field(default_factory=lambda: array("d"))
 
 
-class Bar(NamedTuple):
-    rank: int
-    name: str
-    start: int
-    end: int
-    detail: str
-
-
 class Run:
     def __init__(self, run_id: str, attempt_id: str) -> None:
         self.run_id, self.attempt_id = run_id, attempt_id
@@ -119,14 +111,13 @@ class Run:
         self.step_groups: set[str] = set()
         self.phases: dict[tuple[int, int, str], float] = defaultdict(float)
         """Traced time by rank, step and phase."""
-        self.timelines: dict[int, list[Bar]] = {}
+        self.timelines = Timelines()
         self.epochs: dict[str, list[float]] = defaultdict(list)
         self.named: dict[str, list[Span]] = defaultdict(list)
         self.pipelines: set[tuple[str, str | None]] = set()
         self._seen: set[int] = set()
         self._signatures: dict[tuple[Any, ...], Signature] = {}
         self._texts: dict[str, str] = {}
-        self._bars = 0
 
     @property
     def is_a_job(self) -> bool:
@@ -172,7 +163,7 @@ class Run:
             self._add_call(span, number, rank, step)
         elif span.name in names.PHASES and step is not None:
             self.phases[number, step, span.name] += span.seconds
-            self._add_bar(step, number, span, "")
+            self.timelines.add(step, number, span)
             rank.went_on_at = max(rank.went_on_at, span.start)
         else:
             self._add_other(span, number, rank, step)
@@ -201,7 +192,7 @@ class Run:
         self._match(group, int(found.get(names.SEQUENCE, 0)), number, signature, seconds, origin)
         if step is not None:
             self.step_groups.add(group)
-            self._add_bar(step, number, span, f"{size:,} B, group {group}")
+            self.timelines.add(step, number, span, f"{size:,} B, group {group}")
 
     def _match(
         self,
@@ -258,7 +249,7 @@ class Run:
 
     def _add_lane(self, span: Span, number: int, rank: Rank, step: int) -> None:
         found = span.attributes
-        self._add_bar(step, number, span, "")
+        self.timelines.add(step, number, span)
         for kind, size in _prefixed(found, names.MEMORY + "usage.").items():
             rank.memory[kind] = max(rank.memory.get(kind, 0), int(size))
         if span.error is not None:
@@ -296,21 +287,7 @@ class Run:
                 {str(group["group"]): group["completed"] for group in groups},
             )
         if (step := span.attributes.get(names.STEP_NUMBER)) is not None:
-            self._add_bar(step, number, span, "")
-
-    def _add_bar(self, step: int, rank: int, span: Span, detail: str) -> None:
-        """Timelines are kept for the first steps and the last."""
-        timelines = self.timelines
-        if step not in timelines:
-            if len(timelines) >= _FIRST_TIMELINES + _LAST_TIMELINES:
-                leaving = sorted([*timelines, step])[_FIRST_TIMELINES]
-                if leaving == step:
-                    return
-                self._bars -= len(timelines.pop(leaving))
-            timelines[step] = []
-        if self._bars < _MOST_BARS:
-            self._bars += 1
-            timelines[step].append(Bar(rank, span.name, span.start, span.end, detail))
+            self.timelines.add(step, number, span)
 
     def _text(self, value: object) -> str:
         text = str(value)
@@ -318,7 +295,12 @@ class Run:
 
 
 def _prefixed(attributes: dict[str, Any], prefix: str) -> dict[str, float]:
-    return {k[len(prefix) :]: float(v) for k, v in attributes.items() if k.startswith(prefix)}
+    return {rest: float(attributes[prefix + rest]) for rest in _after(prefix, tuple(attributes))}
+
+
+@functools.lru_cache(maxsize=256)  # most lanes have the same names
+def _after(prefix: str, keys: tuple[str, ...]) -> list[str]:
+    return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
 
 
 def _whole(value: Any, name: str) -> int:
