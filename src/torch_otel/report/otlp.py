@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return max(self.end - self.start, 0) / 1e9
+        return (self.end - self.start) / 1e9 if self.end > self.start else 0.0
 
     @property
     def stack(self) -> str:

@@ -7,6 +7,7 @@ import json
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from sys import intern
 from typing import Any, NamedTuple
 
 from torch_otel import names, ranks
@@ -117,7 +118,6 @@ class Run:
         self.pipelines: set[tuple[str, str | None]] = set()
         self._seen: set[int] = set()
         self._signatures: dict[tuple[Any, ...], Signature] = {}
-        self._texts: dict[str, str] = {}
 
     @property
     def is_a_job(self) -> bool:
@@ -170,8 +170,8 @@ class Run:
 
     def _add_call(self, span: Span, number: int, rank: Rank, step: int | None) -> None:
         found = span.attributes
-        operation, group = str(found[names.OPERATION]), self._text(found.get(names.GROUP, ""))
-        origin, size = self._text(found.get(names.ORIGIN, "other")), int(found.get(names.SIZE, 0))
+        operation, group = str(found[names.OPERATION]), intern(str(found.get(names.GROUP, "")))
+        origin, size = intern(str(found.get(names.ORIGIN, "other"))), int(found.get(names.SIZE, 0))
         calls = self.calls[operation, group, origin, number]
         calls.count += 1
         calls.size += size
@@ -288,10 +288,6 @@ class Run:
             )
         if (step := span.attributes.get(names.STEP_NUMBER)) is not None:
             self.timelines.add(step, number, span)
-
-    def _text(self, value: object) -> str:
-        text = str(value)
-        return self._texts.setdefault(text, text)
 
 
 def _prefixed(attributes: dict[str, Any], prefix: str) -> dict[str, float]:
