@@ -1,7 +1,6 @@
 """What torch-otel costs a job: python -m benchmarks.overhead [PART...]"""
 
 import contextlib
-import math
 import os
 import statistics
 import subprocess
@@ -13,11 +12,12 @@ import timeit
 import venv
 from pathlib import Path
 
-from tests.support.launching import ROOT, environment, eventually, free_port, torchrun
+from benchmarks.step_time import step_time
+from tests.support.launching import ROOT, environment, eventually, free_port
 from tests.support.stack import Stack
 
-ROUNDS, COLLECTIVES = 9, 50
-STEPS_A_ROUND = 303  # three traced steps, at the default rate
+ROUNDS, COLLECTIVES = 41, 50
+STEPS_A_ROUND = 101  # one traced step, at the default rate
 
 
 def per_step(entrants):
@@ -46,10 +46,10 @@ def per_step(entrants):
 
 
 def added_over_bare(names, collectives):
-    """Microseconds a step, sorted, by name."""
+    """Microseconds a step, by name and round."""
     bare, *rest = per_step([(name, 8, collectives) for name in ["bare torch", *names]])
     return {
-        name: sorted((cost - base) * 1e6 for cost, base in zip(costs, bare, strict=True))
+        name: [(cost - base) * 1e6 for cost, base in zip(costs, bare, strict=True)]
         for name, costs in zip(names, rest, strict=True)
     }
 
@@ -59,20 +59,19 @@ def collectives():
 
     added = added_over_bare(list(CONTENDERS)[1:], COLLECTIVES)
     print(
-        f"Added CPU per collective, at {COLLECTIVES} a step, with the step's own cost shared among them:"
+        f"Added CPU per collective, at {COLLECTIVES} a step, the step's own included (median, quartiles):"
     )
     for name, costs in added.items():
-        least, cost, most = (
-            each / COLLECTIVES for each in (costs[0], statistics.median(costs), costs[-1])
-        )
+        low, cost, high = (each / COLLECTIVES for each in statistics.quantiles(costs))
         share = statistics.median(costs) / statistics.median(added["textbook"])
-        print(f"  {name:32} {cost:6.1f} us ({least:.1f} to {most:.1f})  {share:.3f} of textbook")
+        print(f"  {name:32} {cost:6.1f} us ({low:.1f} to {high:.1f})  {share:.3f} of textbook")
 
 
 def steps():
     print("Added CPU per step, with no collective:")
     for name, costs in added_over_bare(["torchtel", "torch-otel, hook tap"], 0).items():
-        print(f"  {name:32} {statistics.median(costs):6.0f} us ({costs[0]:.0f} to {costs[-1]:.0f})")
+        low, cost, high = statistics.quantiles(costs)
+        print(f"  {name:32} {cost:6.0f} us ({low:.0f} to {high:.0f})")
 
 
 def world_size():
@@ -82,18 +81,6 @@ def world_size():
     ):
         cost = statistics.median(costs) * 1e6 / COLLECTIVES
         print(f"CPU per collective, torch's included, at world size {size}: {cost:.1f} us")
-
-
-def step_time():
-    words = [*torchrun(), "-m", "benchmarks.transformer"]
-    printed = subprocess.check_output(list(map(str, words)), env=environment(), cwd=ROOT, text=True)
-    pairs = [tuple(map(float, line.split())) for line in printed.splitlines()]
-    changes = [ours / bare - 1 for bare, ours in pairs]
-    margin = 1.98 * statistics.stdev(changes) / math.sqrt(len(changes))
-    print(
-        f"Step time of {statistics.median(bare for bare, _ in pairs) * 1e3:.0f} ms: "
-        f"{statistics.mean(changes):+.2%} +- {margin:.2%} (95%, {len(pairs)} pairs of blocks)"
-    )
 
 
 def memory():
@@ -161,16 +148,17 @@ def start_up():
             for entry in Path(sysconfig.get_path("purelib")).iterdir():
                 if python.parents[1].name == "with" or "instrumentation_pytorch" not in entry.name:
                     os.symlink(entry, site / entry.name)
-        for _ in range(31):
+        for _ in range(61):
             for python, taken in times.items():
                 start = time.perf_counter()
                 subprocess.run(
                     [python, "-c", launch, python, "-c", "pass"], env=environment(), check=True
                 )
                 taken.append(time.perf_counter() - start)
-    without, with_us = map(statistics.median, times.values())
+    without, with_us = times.values()
+    added = statistics.median(b - a for a, b in zip(without, with_us, strict=True))
     print(
-        f"Launcher start-up: {(with_us - without) * 1e3:+.0f} ms over its own {without * 1e3:.0f} ms"
+        f"Launcher start-up: {added * 1e3:+.0f} ms over its own {statistics.median(without) * 1e3:.0f} ms"
     )
 
 

@@ -1,47 +1,27 @@
-"""A DDP transformer that switches us on and off, and prints the step time of each pair of blocks."""
+"""A rank of a DDP transformer. It takes a step for each line in, and then answers with a line."""
 
 import itertools
-import time
+import sys
 
 import torch
 import torch.distributed as dist
-from opentelemetry.instrumentation.pytorch import PyTorchInstrumentor
 
-from benchmarks.contenders import providers
+import torch_otel
 
-PAIRS, BLOCK = 100, 10
-
+if sys.argv[1] == "instrumented":
+    torch_otel.instrument()
 dist.init_process_group("gloo")
 layer = torch.nn.TransformerEncoderLayer(192, 4, 768, batch_first=True, dropout=0)
 model = torch.nn.parallel.DistributedDataParallel(
     torch.nn.TransformerEncoder(layer, 4), bucket_cap_mb=2
 )
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-loader = torch.utils.data.DataLoader(torch.randn(6 * (BLOCK + 1), 64, 192), 6)
-tracing, metering = providers()
+loader = torch.utils.data.DataLoader(torch.randn(600, 64, 192), 6)
+batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
-
-def block(instrumented):
-    if instrumented:
-        # One step in eleven is traced, nine times the default rate.
-        PyTorchInstrumentor().instrument(
-            tracer_provider=tracing, meter_provider=metering, trace_first=1
-        )
-    for step, batch in enumerate(loader):
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-        if step == 0:
-            start = time.perf_counter()
-    took = (time.perf_counter() - start) / BLOCK
-    PyTorchInstrumentor().uninstrument()
-    return took
-
-
-block(True)
-for order in itertools.islice(itertools.cycle([(False, True), (True, False)]), PAIRS):
-    times = {instrumented: block(instrumented) for instrumented in order}
-    if dist.get_rank() == 0:
-        print(times[False], times[True])
-dist.barrier()
+for _, batch in zip(sys.stdin, batches, strict=False):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+    print(flush=True)
 dist.destroy_process_group()

@@ -25,6 +25,7 @@ _THREAD = "torch-otel-otlp"
 _SHUTDOWN_WAIT_S = 3.0
 _MOST_SPANS_QUEUED = 2048
 _MOST_SPANS_SENT = 512
+_SPANS_IN_A_PROBE = 32
 _senders: list[_Sender] = []
 _exit_deadline: float | None = None
 
@@ -110,7 +111,8 @@ class _Sender:
             self._changed.notify_all()
             # A healthy collector gets a moment to catch up with a burst. Only our threads wait.
             self._changed.wait_for(self._may_go_on, 0 if _exit_deadline else 0.5)
-            while len(self._queue) > self._most_queued * (1 if self._failing else 8):
+            room = max(self._most_queued // 8, 1) if self._failing else self._most_queued * 8
+            while len(self._queue) > room:
                 self._queue.popleft()
                 self._count_dropped(1)
 
@@ -128,8 +130,9 @@ class _Sender:
 
     def _run(self) -> None:
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
-        most = _MOST_SPANS_SENT if self._signal == "traces" else 1
         while True:
+            spans = _SPANS_IN_A_PROBE if self._failing else _MOST_SPANS_SENT
+            most = spans if self._signal == "traces" else 1
             with self._changed:
                 self._sending = False
                 self._changed.notify_all()
@@ -139,6 +142,7 @@ class _Sender:
             self._failing = not self._send(batch)
             if self._failing:
                 self._count_dropped(len(batch))
+            batch.clear()  # a failure's traceback holds the list until a full garbage collection
 
     @guarded
     def _send(self, batch: list[Any]) -> bool:

@@ -1,0 +1,70 @@
+"""A bare and an instrumented job take turns, a step each, so that they share the machine's moods.
+
+The one that isn't stepping is stopped, or our threads would do their work on the other's time.
+"""
+
+import contextlib
+import math
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from tests.support.launching import ROOT, environment, free_port
+
+LAUNCHES, WARM_UP, STEPS = 12, 30, 202
+STUDENTS_T = 2.201  # for 95%, with 12 launches
+
+
+class Job(contextlib.ExitStack):
+    def __init__(self, kind):
+        super().__init__()
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
+        self.ranks = [
+            self.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-m", "benchmarks.transformer", kind],
+                    env=environment(folder, RANK=rank, **world),
+                    cwd=ROOT,
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                )
+            )
+            for rank in range(2)
+        ]
+        for rank in self.ranks:
+            self.callback(rank.kill)
+
+    def step(self):
+        start = time.perf_counter()
+        for rank in self.ranks:
+            rank.send_signal(signal.SIGCONT)
+            rank.stdin.write(b"\n")
+        for rank in self.ranks:
+            assert rank.stdout.readline() == b"\n", "a rank has died"
+        for rank in self.ranks:
+            rank.send_signal(signal.SIGSTOP)
+        return time.perf_counter() - start
+
+
+def one_launch(kinds):
+    """Mean step times by kind."""
+    with Job(kinds[0]) as first, Job(kinds[1]) as second:
+        turns = [(first.step(), second.step()) for _ in range(WARM_UP + STEPS)][WARM_UP:]
+    return dict(zip(kinds, map(statistics.fmean, zip(*turns, strict=True)), strict=True))
+
+
+def step_time():
+    orders = [("bare", "instrumented"), ("instrumented", "bare")] * (LAUNCHES // 2)
+    launches = [one_launch(kinds) for kinds in orders]
+    changes = [times["instrumented"] / times["bare"] - 1 for times in launches]
+    margin = STUDENTS_T * statistics.stdev(changes) / math.sqrt(LAUNCHES)
+    print(
+        f"Step time of {statistics.fmean(times['bare'] for times in launches) * 1e3:.0f} ms: "
+        f"{statistics.fmean(changes):+.2%} +- {margin:.2%} (95%, {LAUNCHES} launches)"
+    )
