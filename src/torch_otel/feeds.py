@@ -83,6 +83,8 @@ class Feeds:
 
     def waits(self, since: float) -> list[Fetch]:
         """The latest unbroken run of waits for training data."""
+        if not self.fetches:
+            return []
         source, run = self.source(), list[Fetch]()
         # A prefetcher may be into the next epoch while training finishes this one.
         upcoming = self._latest if self._latest and not self._latest.exhausted else None

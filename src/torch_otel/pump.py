@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator
+from math import inf
 from time import perf_counter
 from typing import Any
 
@@ -21,7 +22,10 @@ from torch_otel.reducer import Reducer
 from torch_otel.spans import SpanWriter
 from torch_otel.totals import Point
 
-TICK_S = 0.5
+# Between steps the caches are cold, so a turn costs nearly as much for one step as for several.
+_TICK_S = 1.0
+_HISTOGRAMS_EVERY_S = 10.0
+_MOST_UNRECORDED = 2000
 
 
 class Pump:
@@ -39,7 +43,8 @@ class Pump:
         self._meters = meters.of(meter_provider or metrics.get_meter_provider())
         self._meters.follow(self._points)
         self._metrics_every_s = metrics_every_s
-        self._metrics_due_at = perf_counter() + (metrics_every_s or float("inf"))
+        self._metrics_due_at = perf_counter() + (metrics_every_s or inf)
+        self._histograms_due_at = 0.0
         self._turning = threading.RLock()
         self._stopped = False
         self._nudge = threading.Event()
@@ -62,18 +67,21 @@ class Pump:
         self._request_flush()
 
     @guarded
-    def turn(self, *, everything: bool = False) -> None:
+    def turn(self, *, everything: bool = False, collecting: bool = False) -> None:
         if not self._turning.acquire(timeout=2):  # a span processor of the user's is stuck
             return
         try:
             stalled = not self.reducer.exited and self.reducer.turn(everything=everything)
-            if everything or stalled or not self._recorder.joining or self._recorder.steps.number:
+            due = collecting or perf_counter() >= self._histograms_due_at
+            due = due or self.reducer.totals.unrecorded > _MOST_UNRECORDED
+            settled = not self._recorder.joining or self._recorder.steps.number
+            if everything or stalled or (due and settled):
                 self._record_histograms()
             self._write_spans(urgent=stalled)
         finally:
             self._turning.release()
         if stalled or perf_counter() >= self._metrics_due_at:
-            self._metrics_due_at = perf_counter() + (self._metrics_every_s or float("inf"))
+            self._metrics_due_at = perf_counter() + (self._metrics_every_s or inf)
             self._request_flush(metrics_too=True)
         elif self._written > self._flushed:
             self._request_flush()
@@ -106,14 +114,16 @@ class Pump:
     def _reduce(self) -> None:
         # Exporters that run on this thread must not be traced by other instrumentation.
         context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        tick = min(_TICK_S, max((self._recorder.settings.stall_timeout or inf) / 2, 0.1))
         while not self._stopped:
-            self._nudge.wait(TICK_S)
+            self._nudge.wait(tick)
             self._nudge.clear()
             if not self._stopped:
                 self.turn()
 
     @guarded
     def _record_histograms(self) -> None:
+        self._histograms_due_at = perf_counter() + _HISTOGRAMS_EVERY_S
         identity, points = self._recorder.identity.attributes(), self._recorder.points
         for metric, values, labels in self.reducer.totals.take_histogram_values():
             self._meters.record(metric, values, {**labels, **identity})
@@ -130,7 +140,7 @@ class Pump:
             self.writer.write(outbox.popleft())
 
     def _points(self) -> Iterator[Point]:
-        self.turn()
+        self.turn(collecting=True)  # the SDK reads histograms after it has called back
         recorder = self._recorder
         if recorder.joining and not (self._written or recorder.steps.number):
             return  # the run id may yet change, and would leave a set of dead series

@@ -93,6 +93,12 @@ class Totals:
     def add_epoch(self, mode: str, items: dict[str, float], seconds: float) -> None:
         self._set_rates(names.EPOCH_RATE, mode, items, seconds)
 
+    @property
+    def unrecorded(self) -> int:
+        """Values that wait for their histograms."""
+        calls = sum([len(series.durations) for series in self._series.values()])
+        return calls + sum(map(len, self._values.values()))
+
     def take_histogram_values(self) -> Iterator[tuple[Metric, list[float], Attributes]]:
         for series in self._series.values():
             if series.durations:

@@ -14,7 +14,7 @@ from time import perf_counter, sleep
 from typing import Any
 
 from opentelemetry.instrumentation.pytorch.c10d.waits import end
-from torch.futures import collect_all
+from torch._C import _collect_all  # torch 2.8 to 2.16; the public one builds types on each call
 
 from torch_otel.guard import guarded
 from torch_otel.patches import Patches
@@ -35,7 +35,7 @@ class Completions:
         if future.done():
             _read(call, future)
         else:
-            relay = self._relays[call] = collect_all([future])
+            relay = self._relays[call] = _collect_all([future])
             relay.add_done_callback(functools.partial(self._completed, call, future))
 
     @guarded
