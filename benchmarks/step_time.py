@@ -12,27 +12,32 @@ import sys
 import tempfile
 import time
 
-from tests.support.launching import ROOT, environment, free_port
+from tests.support.launching import ROOT, environment
 
-LAUNCHES, WARM_UP, STEPS = 12, 30, 202
-STUDENTS_T = 2.201  # for 95%, with 12 launches
+LAUNCHES, WARM_UP, STEPS = 8, 30, 202
+STUDENTS_T = 2.365  # for 95%, with 8 launches
 
 
 class Job(contextlib.ExitStack):
     def __init__(self, kind):
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory())
-        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
         self.ranks = [
             self.enter_context(
                 subprocess.Popen(
-                    [sys.executable, "-m", "benchmarks.transformer", kind],
-                    env=environment(folder, RANK=rank, **world),
+                    [
+                        sys.executable,
+                        "-m",
+                        "benchmarks.transformer",
+                        kind,
+                        f"file://{folder}/store",
+                    ],
+                    env=environment(folder, RANK=rank, WORLD_SIZE=2),
                     cwd=ROOT,
+                    start_new_session=True,  # a stopped process gets SIGHUP if its shell exits
                     bufsize=0,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
                 )
             )
             for rank in range(2)

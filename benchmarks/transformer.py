@@ -1,6 +1,7 @@
 """A rank of a DDP transformer. It takes a step for each line in, and then answers with a line."""
 
 import itertools
+import os
 import sys
 
 import torch
@@ -10,7 +11,7 @@ import torch_otel
 
 if sys.argv[1] == "instrumented":
     torch_otel.instrument()
-dist.init_process_group("gloo")
+dist.init_process_group("gloo", sys.argv[2], rank=int(os.environ["RANK"]), world_size=2)
 layer = torch.nn.TransformerEncoderLayer(192, 4, 768, batch_first=True, dropout=0)
 model = torch.nn.parallel.DistributedDataParallel(
     torch.nn.TransformerEncoder(layer, 4), bucket_cap_mb=2
