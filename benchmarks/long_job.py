@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import torch_otel
-from torch_otel import memory
+from torch_otel.capture import memory
 
 torch_otel.instrument()
 dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())

@@ -11,11 +11,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from torch_otel.identity import Identity
-from torch_otel.pump import Pump
-from torch_otel.recorder import Recorder
-from torch_otel.records import Collective, Group, Phase, Step
-from torch_otel.settings import Settings
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model.identity import Identity
+from torch_otel.model.records import Collective, Group, Phase, Step
+from torch_otel.model.settings import Settings
+from torch_otel.process.pump import Pump
 
 BUCKETS, STEP_S, DELAY_S = 4, 0.13, 0.03
 

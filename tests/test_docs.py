@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.support.launching import ROOT, free_port
-from torch_otel import names, settings
+from torch_otel.model import names, settings
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs" / "telemetry.md").read_text()

@@ -53,7 +53,7 @@ def test_an_exception_that_spawn_swallows_is_exported(job):
 
 
 def test_the_launcher_imports_neither_torch_nor_our_machinery(job):
-    code = "import sys; print([m in sys.modules for m in ('torch_otel', 'torch', 'torch_otel.runtime')])"
+    code = "import sys; print([m in sys.modules for m in ('torch_otel', 'torch', 'torch_otel.lifecycle.runtime')])"
     job.start(LAUNCHER, sys.executable, "-c", code).wait()
     assert job.output.strip() == "[True, False, False]"
 

@@ -9,11 +9,13 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch_otel import patches, session, settings
-from torch_otel.guard import guarded, warn_once
+from torch_otel.capture import patches
+from torch_otel.capture.guard import guarded, warn_once
+from torch_otel.lifecycle import session
+from torch_otel.model import settings
 
 if TYPE_CHECKING:
-    from torch_otel.steps import OpenStep, Steps
+    from torch_otel.capture.steps import OpenStep, Steps
 
 ENTRY_POINTS = (
     "pytorch_c10d",

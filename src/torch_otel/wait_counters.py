@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import Any, NamedTuple, TypeVar, cast
 
-from torch_otel import guard
+from torch_otel.capture import guard
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_NAMES = 64

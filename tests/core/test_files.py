@@ -9,8 +9,8 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from torch_otel import settings
 from torch_otel.export import files, otlp_json
+from torch_otel.model import settings
 
 
 @pytest.fixture

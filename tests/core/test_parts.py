@@ -10,8 +10,10 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation, View
 
-from torch_otel import figures, guard, memory, meters, names, ranks, sdk_internals
-from torch_otel.identity import Identity
+from torch_otel.capture import guard, memory
+from torch_otel.model import names, ranks
+from torch_otel.model.identity import Identity
+from torch_otel.process import figures, meters, sdk_internals
 
 
 @given(st.sets(st.integers(0, 60)))
@@ -123,7 +125,7 @@ def test_the_containers_limit_is_that_of_the_nearest_cgroup_that_has_one(tmp_pat
 def test_the_core_never_imports_torch_and_the_report_shares_only_names():
     code = (
         "import importlib, pkgutil, sys, torch_otel, torch_otel.report.page\n"
-        "assert 'torch_otel.recorder' not in sys.modules\n"
+        "assert 'torch_otel.capture.recorder' not in sys.modules\n"
         "for module in pkgutil.walk_packages(torch_otel.__path__, 'torch_otel.'):\n"
         "    module.name.endswith('__main__') or importlib.import_module(module.name)\n"
         "assert 'torch' not in sys.modules"

@@ -3,7 +3,8 @@ import inspect
 import pytest
 
 import torch_otel
-from torch_otel import environment_variables, settings
+from torch_otel import environment_variables
+from torch_otel.model import settings
 
 
 def test_each_setting_is_a_variable_and_a_keyword():

@@ -67,7 +67,7 @@ def test_no_stall_when_off_or_after_leaving_the_world(record, lone_world):
 
 
 def test_spans_export_while_a_script_with_no_optimizer_runs(record, lone_world, monkeypatch):
-    monkeypatch.setattr("torch_otel.traces.SETUP_S", 0.5)
+    monkeypatch.setattr("torch_otel.process.traces.SETUP_S", 0.5)
     recording = record()
     lone_world()
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from scenarios import tell
 
 import torch_otel
-from torch_otel import guard
+from torch_otel.capture import guard
 
 planted, seen = None, set()
 real_guarded = guard.guarded

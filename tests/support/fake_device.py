@@ -2,7 +2,7 @@
 
 import threading
 
-from torch_otel.memory import Reading
+from torch_otel.capture.memory import Reading
 
 
 class FakeDevice:

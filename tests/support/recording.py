@@ -9,8 +9,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import torch_otel
 from tests.support.telemetry import Telemetry
-from torch_otel import session
 from torch_otel.export import otlp_json
+from torch_otel.lifecycle import session
 
 
 class Recording:

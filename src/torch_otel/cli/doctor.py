@@ -13,7 +13,9 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from torch_otel import api, guard, settings
+from torch_otel import api
+from torch_otel.capture import guard
+from torch_otel.model import settings
 from torch_otel.report import words
 
 _PACKAGES = (

@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from torch_otel import settings
+from torch_otel.model import settings
 from torch_otel.report import otlp, page, sources, summary, text
 from torch_otel.report.otlp import InputError
 

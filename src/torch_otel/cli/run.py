@@ -16,8 +16,8 @@ import tempfile
 from pathlib import Path
 from types import FrameType
 
-from torch_otel import settings
 from torch_otel.cli import report
+from torch_otel.model import settings
 from torch_otel.report import sources, words
 from torch_otel.report.otlp import InputError
 

@@ -17,8 +17,10 @@ from opentelemetry.sdk.metrics.export import MetricExporter, MetricExportResult,
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from torch_otel import guard, names, session, settings
+from torch_otel.capture import guard
 from torch_otel.export import otlp_json
+from torch_otel.lifecycle import session
+from torch_otel.model import names, settings
 
 _PARTS = 8
 _last_run: tuple[str, int] | None = None

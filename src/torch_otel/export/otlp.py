@@ -18,8 +18,8 @@ from opentelemetry.sdk.metrics.export import MetricExporter, MetricExportResult,
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from torch_otel import guard
-from torch_otel.guard import guarded
+from torch_otel.capture import guard
+from torch_otel.capture.guard import guarded
 
 _THREAD = "torch-otel-otlp"
 _SHUTDOWN_WAIT_S = 3.0

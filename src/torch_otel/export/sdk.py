@@ -19,9 +19,9 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
+from torch_otel.capture.guard import guarded, warn_once
 from torch_otel.export import files, otlp
-from torch_otel.guard import guarded, warn_once
-from torch_otel.settings import Settings
+from torch_otel.model.settings import Settings
 
 FILE, OTLP = "torch_otel_file", "torch_otel_otlp"
 _processors: list[_LazyProcessor] = []

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.run import Run
 from torch_otel.report.timelines import Bar

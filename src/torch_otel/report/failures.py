@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.finding import Finding, hosts, who
 from torch_otel.report.hangs import standing_error, standing_stall, timed_out

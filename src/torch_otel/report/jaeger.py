@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import otlp
 from torch_otel.report.otlp import InputError, Span
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.finding import Finding, hosts, who
 from torch_otel.report.run import Run, Signature

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch_otel import names
+from torch_otel.model import names
 
 
 class InputError(Exception):

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from importlib.resources import files
 from statistics import median_low
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import charts, tables, verdict, words
 from torch_otel.report.charts import escape
 from torch_otel.report.run import Run

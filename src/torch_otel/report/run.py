@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from sys import intern
 from typing import Any, NamedTuple
 
-from torch_otel import names, ranks
+from torch_otel.model import names, ranks
 from torch_otel.report import otlp
 from torch_otel.report.otlp import Span
 from torch_otel.report.timelines import Timelines

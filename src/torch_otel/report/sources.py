@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import documents, otlp
 from torch_otel.report.jaeger import Jaeger
 from torch_otel.report.otlp import InputError, Span

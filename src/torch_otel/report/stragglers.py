@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.finding import Finding, hosts, who
 from torch_otel.report.run import Row, Run

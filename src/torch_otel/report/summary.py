@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import plan, verdict
 from torch_otel.report.finding import Finding
 from torch_otel.report.run import Calls, Rank, Run

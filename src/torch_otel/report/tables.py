@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.summary import Json
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch_otel import names
+from torch_otel.model import names
 from torch_otel.report import failures, hangs, mismatches, stragglers, words
 from torch_otel.report.finding import Finding
 from torch_otel.report.run import Run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from torch_otel import ranks
+from torch_otel.model import ranks
 
 
 def seconds(value: float | None) -> str:

@@ -290,7 +290,7 @@ def test_work_outside_steps_goes_under_the_users_span_or_an_interval(record, lon
 
 
 def test_a_step_with_100_000_collectives_keeps_the_longest(record):
-    from torch_otel.records import Collective, Group
+    from torch_otel.model.records import Collective, Group
 
     recording, group = record(), Group("0", "0", range(2), "gloo")
     with torch_otel.step():

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_otel.device import Event
-from torch_otel.memory import Reading
+from torch_otel.capture.device import Event
+from torch_otel.capture.memory import Reading
 
 
 class Accelerator:

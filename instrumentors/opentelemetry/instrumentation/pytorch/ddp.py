@@ -14,11 +14,12 @@ from opentelemetry.instrumentation.pytorch.observing import Call, observe, obser
 from opentelemetry.instrumentation.pytorch.origins import Scope
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_otel import ddp_data, names
-from torch_otel.patches import Patches
-from torch_otel.recorder import Recorder
-from torch_otel.records import MOST_TEXT, Attributes, Operation
-from torch_otel.runtime import Runtime
+from torch_otel import ddp_data
+from torch_otel.capture.patches import Patches
+from torch_otel.capture.recorder import Recorder
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names
+from torch_otel.model.records import MOST_TEXT, Attributes, Operation
 
 _WAITING = Scope("ddp", blocking=True)
 _MOST_LISTED = 256

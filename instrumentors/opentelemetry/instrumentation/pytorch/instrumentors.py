@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
-from torch_otel import api, session
-from torch_otel.patches import Patches
+from torch_otel import api
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle import session
 
 _INSTRUMENTS = ("torch >= 2.8",)
 

@@ -22,11 +22,12 @@ from typing import Any
 
 from opentelemetry.instrumentation.pytorch.observing import Call, observe
 
-from torch_otel import api, session
-from torch_otel.guard import guarded
-from torch_otel.identity import Identity
-from torch_otel.patches import Patches, note_script
-from torch_otel.runtime import Runtime
+from torch_otel import api
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Patches, note_script
+from torch_otel.lifecycle import session
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model.identity import Identity
 
 _AGENTS_NOTE = "torch-otel.json"
 _spawners_folder: str | None = None

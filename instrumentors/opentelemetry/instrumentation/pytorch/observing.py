@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
-from torch_otel.guard import guarded, part_name
-from torch_otel.patches import Function, Patches
-from torch_otel.recorder import Recorder
-from torch_otel.records import Attributes, Operation
+from torch_otel.capture.guard import guarded, part_name
+from torch_otel.capture.patches import Function, Patches
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model.records import Attributes, Operation
 
 F = TypeVar("F", bound=Function)
 

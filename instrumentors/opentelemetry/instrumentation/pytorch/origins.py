@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_otel import names
-from torch_otel.records import Collective
+from torch_otel.model import names
+from torch_otel.model.records import Collective
 
 _PLUMBING = ("torch.distributed", "torch._ops", "torch_otel", "opentelemetry", "typing_extensions")
 

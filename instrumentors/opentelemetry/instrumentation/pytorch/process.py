@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from opentelemetry.instrumentation.pytorch import accelerator, launchers
 
-from torch_otel import names
-from torch_otel.records import Attributes
-from torch_otel.runtime import Runtime
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names
+from torch_otel.model.records import Attributes
 
 
 def attach(runtime: Runtime) -> None:

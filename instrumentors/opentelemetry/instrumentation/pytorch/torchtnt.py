@@ -11,9 +11,9 @@ from opentelemetry.instrumentation.pytorch.observing import Call, observe, obser
 from torchtnt.framework import unit
 from torchtnt.framework._callback_handler import CallbackHandler
 
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
-from torch_otel.steps import OpenStep
+from torch_otel.capture.patches import Patches
+from torch_otel.capture.steps import OpenStep
+from torch_otel.lifecycle.runtime import Runtime
 
 
 def install(patches: Patches, runtime: Runtime) -> None:

@@ -6,10 +6,11 @@ import json
 
 import torch
 
-from torch_otel import guard, wait_counters
-from torch_otel.guard import guarded
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
+from torch_otel import wait_counters
+from torch_otel.capture import guard
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.wait_counters import Reading
 
 MOST_NAMES = 24

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from torch_otel.guard import warn_once
+from torch_otel.capture.guard import warn_once
 
 if TYPE_CHECKING:
-    from torch_otel.patches import Patches
-    from torch_otel.runtime import Runtime
+    from torch_otel.capture.patches import Patches
+    from torch_otel.lifecycle.runtime import Runtime
 
 
 def install(patches: Patches, runtime: Runtime) -> None:

@@ -11,9 +11,9 @@ from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
 from opentelemetry.instrumentation.pytorch.c10d.groups import Known
 from opentelemetry.instrumentation.pytorch.c10d.waits import Waits, end
 
-from torch_otel.device import Mark
-from torch_otel.records import Collective
-from torch_otel.runtime import Runtime
+from torch_otel.capture.device import Mark
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model.records import Collective
 
 
 class Kind(NamedTuple):

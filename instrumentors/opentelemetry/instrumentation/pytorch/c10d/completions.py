@@ -16,10 +16,10 @@ from typing import Any
 from opentelemetry.instrumentation.pytorch.c10d.waits import end
 from torch._C import _collect_all  # torch 2.8 to 2.16; the public one builds types on each call
 
-from torch_otel.guard import guarded
-from torch_otel.patches import Patches
-from torch_otel.records import Collective
-from torch_otel.runtime import Runtime
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model.records import Collective
 
 _EXIT_WAIT_S = 1.0
 

@@ -11,9 +11,9 @@ from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
 from opentelemetry.instrumentation.pytorch.observing import skip_frame
 from torch.distributed import ProcessGroup, Work
 
-from torch_otel.guard import guarded
-from torch_otel.patches import Function, Patches
-from torch_otel.records import Collective
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Function, Patches
+from torch_otel.model.records import Collective
 
 _ABSENT = 1000
 """The position of an argument that an operator lacks."""

@@ -16,12 +16,12 @@ from opentelemetry.instrumentation.pytorch.c10d import flight_recorder
 from opentelemetry.instrumentation.pytorch.observing import Call, observe, operation
 from torch.distributed import distributed_c10d as c10d
 
-from torch_otel import names, ranks
-from torch_otel.guard import guarded, warn_once
-from torch_otel.identity import take_seat
-from torch_otel.patches import Patches
-from torch_otel.records import MOST_TEXT, Attributes, Group, Operation
-from torch_otel.runtime import Runtime
+from torch_otel.capture.guard import guarded, warn_once
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names, ranks
+from torch_otel.model.identity import take_seat
+from torch_otel.model.records import MOST_TEXT, Attributes, Group, Operation
 
 _DEVICE_BACKENDS = ("nccl", "xccl", "hccl", "ucc")
 

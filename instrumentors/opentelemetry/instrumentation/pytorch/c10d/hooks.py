@@ -13,10 +13,10 @@ from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
 from opentelemetry.instrumentation.pytorch.observing import Call, observe
 from torch.distributed import distributed_c10d as c10d
 
-from torch_otel.guard import guarded
-from torch_otel.patches import Patches
-from torch_otel.records import Collective
-from torch_otel.runtime import Runtime
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model.records import Collective
 
 UNHOOKED_OPERATORS = ("monitored_barrier_",)
 _HOOK_ID = 0x07E1_70C4

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from opentelemetry.instrumentation.pytorch.observing import skip_frame
 
-from torch_otel.patches import Function, Patches
+from torch_otel.capture.patches import Function, Patches
 
 BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 

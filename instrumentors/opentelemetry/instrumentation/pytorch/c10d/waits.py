@@ -15,11 +15,11 @@ import torch
 from opentelemetry.instrumentation.pytorch.c10d import kernels
 from opentelemetry.instrumentation.pytorch.observing import Call, observed, skip_frame
 
-from torch_otel.guard import guarded
-from torch_otel.patches import Function, Patches
-from torch_otel.recorder import Recorder
-from torch_otel.records import Collective, Failure, Pause
-from torch_otel.runtime import Runtime
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Function, Patches
+from torch_otel.capture.recorder import Recorder
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model.records import Collective, Failure, Pause
 
 _SHORTEST_WAIT_S = 0.00002
 _MOST_EXPECTED = 1024

@@ -11,8 +11,8 @@ from opentelemetry.instrumentation.pytorch.loop import (
     trainers,
 )
 
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
 
 
 def install(patches: Patches, runtime: Runtime) -> None:

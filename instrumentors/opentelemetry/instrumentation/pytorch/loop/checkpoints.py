@@ -11,9 +11,9 @@ import torch
 from opentelemetry.instrumentation.pytorch.loop import data
 from opentelemetry.instrumentation.pytorch.observing import Call, Hook, observe, operation
 
-from torch_otel import names
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names
 from torch_otel.wait_counters import wait_counter
 
 _PACKAGE = "torch.distributed.checkpoint"

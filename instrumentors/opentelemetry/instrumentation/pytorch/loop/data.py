@@ -13,12 +13,12 @@ from opentelemetry.instrumentation.pytorch.loop import batches
 from opentelemetry.instrumentation.pytorch.observing import Call, observe, observed
 from torch.utils.data import dataloader
 
-from torch_otel.device import Mark
-from torch_otel.feeds import Feed, Fetch
-from torch_otel.guard import guarded
-from torch_otel.patches import Patches
-from torch_otel.recorder import Recorder
-from torch_otel.runtime import Runtime
+from torch_otel.capture.device import Mark
+from torch_otel.capture.feeds import Feed, Fetch
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Patches
+from torch_otel.capture.recorder import Recorder
+from torch_otel.lifecycle.runtime import Runtime
 
 
 class _Local(threading.local):

@@ -10,9 +10,9 @@ from opentelemetry.instrumentation.pytorch.c10d.waits import device_wait
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 from opentelemetry.instrumentation.pytorch.observing import Call, observe
 
-from torch_otel import names
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
 

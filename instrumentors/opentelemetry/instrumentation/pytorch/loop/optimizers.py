@@ -12,9 +12,9 @@ import torch
 from opentelemetry.instrumentation.pytorch.observing import Call, observe, skip_frame
 from torch.optim import optimizer as optim
 
-from torch_otel.guard import guarded
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
 
 _OPTIMIZER_FILE = optim.Optimizer.profile_hook_step.__code__.co_filename
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from opentelemetry.instrumentation.pytorch.observing import Call, observe, skip_frame
 
-from torch_otel.guard import guarded
-from torch_otel.patches import Function, Patches
-from torch_otel.records import Phase
-from torch_otel.runtime import Runtime
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Function, Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model.records import Phase
 
 
 def install(patches: Patches, runtime: Runtime) -> None:

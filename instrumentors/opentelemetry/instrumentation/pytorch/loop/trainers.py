@@ -6,8 +6,8 @@ from typing import Any
 
 from opentelemetry.instrumentation.pytorch.observing import Call, observe
 
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
 
 
 def install(patches: Patches, runtime: Runtime) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.torchrec import estimators, pipelines, planner
 
-from torch_otel.patches import Patches
-from torch_otel.runtime import Runtime
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
 
 
 def install(patches: Patches, runtime: Runtime) -> None:

@@ -10,10 +10,11 @@ from opentelemetry.instrumentation.pytorch.observing import Call, observe_subcla
 from opentelemetry.instrumentation.pytorch.torchrec import planner
 from opentelemetry.instrumentation.pytorch.torchrec.reading import class_name, gather, text
 
-from torch_otel import guard, names
-from torch_otel.patches import Patches
-from torch_otel.records import Attributes, Operation
-from torch_otel.runtime import Runtime
+from torch_otel.capture import guard
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names
+from torch_otel.model.records import Attributes, Operation
 
 MOST_SPANS_IN_A_PLAN = 32
 """Some proposers estimate again for every proposal."""

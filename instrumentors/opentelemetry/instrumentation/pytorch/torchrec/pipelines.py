@@ -17,10 +17,10 @@ from opentelemetry.instrumentation.pytorch.torchrec.reading import (
     text,
 )
 
-from torch_otel import names
-from torch_otel.patches import Patches
-from torch_otel.records import Attributes, Operation
-from torch_otel.runtime import Runtime
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names
+from torch_otel.model.records import Attributes, Operation
 
 _ESTIMATED_AS = {
     "PrefetchTrainPipelineSparseDist": "train_prefetch_sparse_dist",

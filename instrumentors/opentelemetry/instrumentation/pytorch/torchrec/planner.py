@@ -19,11 +19,11 @@ from opentelemetry.instrumentation.pytorch.torchrec.plans import Search
 from opentelemetry.instrumentation.pytorch.torchrec.reading import attempt, class_name, text
 from torchrec.distributed.types import ShardingPlanner
 
-from torch_otel import names
-from torch_otel.patches import Patches
-from torch_otel.recorder import Recorder
-from torch_otel.records import Failure, Operation
-from torch_otel.runtime import Runtime
+from torch_otel.capture.patches import Patches
+from torch_otel.capture.recorder import Recorder
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model import names
+from torch_otel.model.records import Failure, Operation
 
 EXPORT_WAIT_S = 1.0
 

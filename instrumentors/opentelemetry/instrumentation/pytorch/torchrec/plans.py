@@ -20,8 +20,8 @@ from opentelemetry.instrumentation.pytorch.torchrec.reading import (
     text,
 )
 
-from torch_otel import names, ranks
-from torch_otel.records import Attributes
+from torch_otel.model import names, ranks
+from torch_otel.model.records import Attributes
 
 Readers = dict[str, Callable[[], Any]]
 

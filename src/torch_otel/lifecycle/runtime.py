@@ -14,17 +14,20 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from torch_otel import guard, meters, names, sdk_internals, wait_counters
+from torch_otel import wait_counters
+from torch_otel.capture import guard
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.patches import Function, Patches
+from torch_otel.capture.recorder import Recorder
 from torch_otel.export import otlp, sdk
-from torch_otel.guard import guarded
-from torch_otel.identity import Identity, helps_a_rank, take_seat
-from torch_otel.patches import Function, Patches
-from torch_otel.pump import Pump, force_flush
-from torch_otel.recorder import Recorder
-from torch_otel.records import Failure, Pause
-from torch_otel.session import Session
-from torch_otel.spans import SpanWriter
-from torch_otel.traces import Traces
+from torch_otel.lifecycle.session import Session
+from torch_otel.model import names
+from torch_otel.model.identity import Identity, helps_a_rank, take_seat
+from torch_otel.model.records import Failure, Pause
+from torch_otel.process import meters, sdk_internals
+from torch_otel.process.pump import Pump, force_flush
+from torch_otel.process.spans import SpanWriter
+from torch_otel.process.traces import Traces
 
 EXIT_WAIT_S = 3.0
 _SHORTEST_GC_S = 0.0002

@@ -12,10 +12,12 @@ from collections import deque
 from collections.abc import Iterator
 from time import perf_counter
 
-from torch_otel import attributes, names, wait_counters
-from torch_otel.recorder import Recorder
-from torch_otel.records import MOST_TEXT, Attributes, Collective, Group
-from torch_otel.totals import Point, Totals
+from torch_otel import wait_counters
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model import names
+from torch_otel.model.records import MOST_TEXT, Attributes, Collective, Group
+from torch_otel.process import attributes
+from torch_otel.process.totals import Point, Totals
 
 _LONGEST_PAUSE_S = 1800.0
 _MOST_LISTED = 32

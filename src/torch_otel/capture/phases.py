@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import perf_counter
 
-from torch_otel.device import DeviceClock, Mark
-from torch_otel.feeds import Fetch
-from torch_otel.records import Failure, Phase, Timed
+from torch_otel.capture.device import DeviceClock, Mark
+from torch_otel.capture.feeds import Fetch
+from torch_otel.model.records import Failure, Phase, Timed
 
 
 class Phases:

@@ -12,11 +12,12 @@ from weakref import WeakKeyDictionary
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
-from torch_otel import names, sdk_internals
-from torch_otel.guard import guarded
-from torch_otel.names import Metric
-from torch_otel.records import Attributes
-from torch_otel.totals import Labels, Point
+from torch_otel.capture.guard import guarded
+from torch_otel.model import names
+from torch_otel.model.names import Metric
+from torch_otel.model.records import Attributes
+from torch_otel.process import sdk_internals
+from torch_otel.process.totals import Labels, Point
 from torch_otel.version import __version__
 
 

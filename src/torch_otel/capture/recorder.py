@@ -11,13 +11,13 @@ from weakref import WeakSet
 
 from opentelemetry import context, trace
 
-from torch_otel import guard, memory
-from torch_otel.device import DeviceClock
-from torch_otel.identity import Identity
-from torch_otel.names import Metric
-from torch_otel.records import Attributes, Failure, Group, Operation, Timed
-from torch_otel.settings import Settings
-from torch_otel.steps import Steps
+from torch_otel.capture import guard, memory
+from torch_otel.capture.device import DeviceClock
+from torch_otel.capture.steps import Steps
+from torch_otel.model.identity import Identity
+from torch_otel.model.names import Metric
+from torch_otel.model.records import Attributes, Failure, Group, Operation, Timed
+from torch_otel.model.settings import Settings
 
 MOST_QUEUED = 200_000
 _MOST_GAUGE_POINTS = 8

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Protocol
 
-from torch_otel import guard
-from torch_otel.guard import guarded
-from torch_otel.memory import Reading
-from torch_otel.records import Collective, Timed
-from torch_otel.settings import Settings
+from torch_otel.capture import guard
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.memory import Reading
+from torch_otel.model.records import Collective, Timed
+from torch_otel.model.settings import Settings
 
 MOST_EVENTS = 4096
 _BATCH_RECORDS = 1024

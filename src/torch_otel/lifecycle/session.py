@@ -6,14 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch_otel import settings
-from torch_otel.guard import guarded
+from torch_otel.capture.guard import guarded
+from torch_otel.model import settings
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
-    from torch_otel.runtime import Runtime
+    from torch_otel.lifecycle.runtime import Runtime
 
 
 class Session:
@@ -32,7 +32,7 @@ class Session:
     @property
     def runtime(self) -> Runtime:
         if self.started is None:
-            from torch_otel.runtime import Runtime
+            from torch_otel.lifecycle.runtime import Runtime
 
             self.started = Runtime(self)
         return self.started

@@ -6,17 +6,20 @@ import copy
 from collections.abc import Iterator
 from time import perf_counter
 
-from torch_otel import figures, guard, memory, names, wait_counters
-from torch_otel.epochs import Epochs
-from torch_otel.guard import guarded
-from torch_otel.identity import Identity
-from torch_otel.recorder import Recorder
-from torch_otel.records import Attributes, Collective, Failure, LateItems, Phase, Step, Timed
-from torch_otel.spans import Planned, SpanWriter
-from torch_otel.timeline import HOLD_S, Timeline
-from torch_otel.totals import Point, Totals
-from torch_otel.traces import Traces
-from torch_otel.watchdog import Watchdog
+from torch_otel import wait_counters
+from torch_otel.capture import guard, memory
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model import names
+from torch_otel.model.identity import Identity
+from torch_otel.model.records import Attributes, Collective, Failure, LateItems, Phase, Step, Timed
+from torch_otel.process import figures
+from torch_otel.process.epochs import Epochs
+from torch_otel.process.spans import Planned, SpanWriter
+from torch_otel.process.timeline import HOLD_S, Timeline
+from torch_otel.process.totals import Point, Totals
+from torch_otel.process.traces import Traces
+from torch_otel.process.watchdog import Watchdog
 
 _FAILED_CALL_HOLD_S = 1.0
 

@@ -10,8 +10,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch_otel.device import DeviceClock, Mark
-from torch_otel.records import Epoch
+from torch_otel.capture.device import DeviceClock, Mark
+from torch_otel.model.records import Epoch
 
 _MOST_FETCHES = 512
 _DEEPEST_PREFETCH = 4

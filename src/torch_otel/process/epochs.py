@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from torch_otel import attributes, guard, names
-from torch_otel.limits import RateLimit
-from torch_otel.records import Epoch
-from torch_otel.totals import Totals
-from torch_otel.traces import Traces
+from torch_otel.capture import guard
+from torch_otel.model import names
+from torch_otel.model.limits import RateLimit
+from torch_otel.model.records import Epoch
+from torch_otel.process import attributes
+from torch_otel.process.totals import Totals
+from torch_otel.process.traces import Traces
 
 _MOST_LINKS = 100
 

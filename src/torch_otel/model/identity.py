@@ -9,7 +9,7 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch_otel import names
+from torch_otel.model import names
 
 _instrumentations = itertools.count()
 _SEAT = "_TORCH_OTEL_SEAT"

@@ -14,13 +14,13 @@ from typing import Any
 
 from opentelemetry import context, metrics, trace
 
-from torch_otel import meters
-from torch_otel.guard import guarded
-from torch_otel.recorder import Recorder
-from torch_otel.records import Attributes, Failure
-from torch_otel.reducer import Reducer
-from torch_otel.spans import SpanWriter
-from torch_otel.totals import Point
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model.records import Attributes, Failure
+from torch_otel.process import meters
+from torch_otel.process.reducer import Reducer
+from torch_otel.process.spans import SpanWriter
+from torch_otel.process.totals import Point
 
 # Between steps the caches are cold, so a turn costs nearly as much for one step as for several.
 _TICK_S = 1.0

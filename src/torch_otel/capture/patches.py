@@ -10,7 +10,7 @@ from typing import Any
 
 import wrapt
 
-from torch_otel.guard import guarded, report_fault, warn_once
+from torch_otel.capture.guard import guarded, report_fault, warn_once
 
 Function = Callable[..., Any]
 _ABSENT = object()

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torch_otel.guard import logger
+from torch_otel.capture.guard import logger
 
 PREFIX = "OTEL_PYTHON_TORCH_"
 RUNNER_NOTES = "_TORCH_OTEL_RUNNER_NOTES"

@@ -14,8 +14,9 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from torch_otel import names, sdk_internals
-from torch_otel.records import Attributes, Failure
+from torch_otel.model import names
+from torch_otel.model.records import Attributes, Failure
+from torch_otel.process import sdk_internals
 from torch_otel.version import __version__
 
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)

@@ -9,14 +9,16 @@ from time import perf_counter
 
 from opentelemetry.trace import SpanContext
 
-from torch_otel import attributes, guard, lanes, names
-from torch_otel.figures import Figures
-from torch_otel.identity import Identity
-from torch_otel.limits import RateLimit
-from torch_otel.recorder import Recorder
-from torch_otel.records import Attributes, Collective, Failure, Operation, Timed
-from torch_otel.spans import Planned, SpanWriter, span_context
-from torch_otel.timeline import ClosedStep
+from torch_otel.capture import guard
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model import names
+from torch_otel.model.identity import Identity
+from torch_otel.model.limits import RateLimit
+from torch_otel.model.records import Attributes, Collective, Failure, Operation, Timed
+from torch_otel.process import attributes, lanes
+from torch_otel.process.figures import Figures
+from torch_otel.process.spans import Planned, SpanWriter, span_context
+from torch_otel.process.timeline import ClosedStep
 
 SETUP_S = 60.0
 _LATE_S = 60.0

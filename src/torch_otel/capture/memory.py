@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_otel import names
-from torch_otel.records import Attributes
+from torch_otel.model import names
+from torch_otel.model.records import Attributes
 
 _NO_LIMIT = 1 << 60  # cgroup v1 writes "unlimited" as a huge number
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch_otel import names, ranks
-from torch_otel.figures import Figures
-from torch_otel.records import MOST_TEXT, Attributes, Collective, Group, Operation, Step, Timed
+from torch_otel.model import names, ranks
+from torch_otel.model.records import (
+    MOST_TEXT,
+    Attributes,
+    Collective,
+    Group,
+    Operation,
+    Step,
+    Timed,
+)
+from torch_otel.process.figures import Figures
 
 _SCATTERING = ("all_gather", "gather", "reduce_scatter", "scatter", "all_to_all")
 

@@ -6,8 +6,8 @@ import heapq
 from collections import deque
 from dataclasses import dataclass
 
-from torch_otel import guard
-from torch_otel.records import Collective, LateItems, Operation, Pause, Phase, Step, Timed
+from torch_otel.capture import guard
+from torch_otel.model.records import Collective, LateItems, Operation, Pause, Phase, Step, Timed
 
 HOLD_S = 2.0
 """How long finished work waits for what may still belong with it."""

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
 
-from torch_otel import memory
-from torch_otel.device import Mark
-from torch_otel.feeds import Feed, Feeds, Fetch
-from torch_otel.phases import Phases
-from torch_otel.records import Attributes, Epoch, Failure, LateItems, Pause, Phase, Step
+from torch_otel.capture import memory
+from torch_otel.capture.device import Mark
+from torch_otel.capture.feeds import Feed, Feeds, Fetch
+from torch_otel.capture.phases import Phases
+from torch_otel.model.records import Attributes, Epoch, Failure, LateItems, Pause, Phase, Step
 
 if TYPE_CHECKING:
-    from torch_otel.recorder import Recorder
+    from torch_otel.capture.recorder import Recorder
 
 _MOST_FEEDS = 64
 

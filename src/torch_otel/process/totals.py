@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_otel import guard, names
-from torch_otel.figures import Figures
-from torch_otel.names import Metric
-from torch_otel.records import Attributes, Collective
+from torch_otel.capture import guard
+from torch_otel.model import names
+from torch_otel.model.names import Metric
+from torch_otel.model.records import Attributes, Collective
+from torch_otel.process.figures import Figures
 
 Labels = tuple[tuple[str, Any], ...]
 Point = tuple[Metric, float, Attributes]

@@ -14,9 +14,9 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.metrics import Histogram
 
-from torch_otel import guard
-from torch_otel.patches import Patches
-from torch_otel.records import Attributes
+from torch_otel.capture import guard
+from torch_otel.capture.patches import Patches
+from torch_otel.model.records import Attributes
 
 _NO_SPAN = Context({"torch_otel": None})  # an empty one would be replaced by the current one
 _EXPORTER_MODULES = (

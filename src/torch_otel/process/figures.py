@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch_otel import names
-from torch_otel.records import Collective, Operation, Pause, Phase, Timed
-from torch_otel.timeline import ClosedStep
+from torch_otel.model import names
+from torch_otel.model.records import Collective, Operation, Pause, Phase, Timed
+from torch_otel.process.timeline import ClosedStep
 
 Span = tuple[float, float]
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable
 
-from torch_otel import attributes, guard, names
-from torch_otel.records import Attributes, Collective, Pause, Phase, Timed
-from torch_otel.spans import Planned
+from torch_otel.capture import guard
+from torch_otel.model import names
+from torch_otel.model.records import Attributes, Collective, Pause, Phase, Timed
+from torch_otel.process import attributes
+from torch_otel.process.spans import Planned
 
 MOST_SPANS = 512
 """That one rank writes to one trace."""

@@ -1,0 +1,1 @@
+"""Starting, stopping, forking and exiting, and who this process is."""
