@@ -20,6 +20,7 @@ lint: .venv/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/development servers
 	$(UV) pip install --quiet --python .venv torchtel==0.0.3

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import numbers
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from torch_otel.capture import patches
-from torch_otel.capture.guard import guarded, warn_once
-from torch_otel.lifecycle import session
-from torch_otel.model import settings
+from torch_otel.capture.guard import guarded
+from torch_otel.lifecycle import session, starting
 
 if TYPE_CHECKING:
-    from torch_otel.capture.steps import OpenStep, Steps
-
-ENTRY_POINTS = (
-    "pytorch_c10d",
-    "pytorch_ddp",
-    "pytorch_loop",
-    "pytorch_wait_counters",
-    "torchrec",
-    "torchtnt",
-)
+    from torch_otel.capture.loop import DeclaredStep
 
 
 def instrument(
@@ -44,43 +32,15 @@ def instrument(
     Each keyword outranks its `OTEL_PYTHON_TORCH_*` variable. A second call changes nothing.
     """
     keywords = {name: value for name, value in locals().items() if value is not None}
-    if started := start(keywords):
+    if started := starting.start(keywords):
         from torch_otel.export import sdk
 
-        sdk.set_up(started.settings)
-
-
-def start(keywords: dict[str, Any]) -> session.Session | None:
-    """`instrument`, leaving the SDK until there is something to export."""
-    wanted, running = settings.load(keywords), session.current
-    if running is not None:
-        if any(getattr(wanted, name) != getattr(running.settings, name) for name in keywords):
-            warn_once("already instrumented, so these keywords of instrument() have no effect")
-        keywords = {}
-    attach(keywords)
-    if session.current is None or running is not None:
-        return None
-    session.current.sets_up_sdk, session.current.inherited = True, keywords
-    return session.current
+        sdk.set_up(started.options.settings)
 
 
 def uninstrument() -> None:
     """Export what is finished and undo every patch."""
-    active = [each for each in instrumentors().values() if each.is_instrumented_by_opentelemetry]
-    session.finish_if_last(set(active))
-    for instrumentor in reversed(active):
-        instrumentor.uninstrument()
-
-
-def attach(options: dict[str, Any]) -> None:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        patches.note_script(frame.f_globals)
-    disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().split(",")
-    for name, instrumentor in instrumentors().items():
-        wanted = {name, "*"}.isdisjoint(map(str.strip, disabled))
-        if wanted and not instrumentor.is_instrumented_by_opentelemetry:
-            instrumentor.instrument(skip_dep_check=True, **options)
+    starting.stop()
 
 
 def flush(timeout: float = 10.0) -> bool:
@@ -122,39 +82,31 @@ def set_step(number: int) -> None:
         raise TypeError(f"set_step needs a whole number, not {number!r}")
     if not 0 <= number < 2**62:
         raise ValueError(f"set_step needs a number from 0 to 2**62, not {number}")
-    if steps := _steps():
-        steps.set_global(int(number))
-
-
-def instrumentors() -> dict[str, Any]:
-    from importlib.metadata import entry_points
-
-    found = {point.name: point for point in entry_points(group="opentelemetry_instrumentor")}
-    return {name: found[name].load()() for name in ENTRY_POINTS if name in found}
+    _set_step(int(number))
 
 
 @guarded
-def _steps() -> Steps | None:
-    return session.current.runtime.recorder.steps if session.current else None
+def _set_step(number: int) -> None:
+    if session.current:
+        session.current.runtime.loop.set_global_step(number)
 
 
 @guarded
-def _open_step() -> OpenStep | None:
-    steps = _steps()
-    return steps.declare(explicit=True) if steps else None
+def _open_step() -> DeclaredStep | None:
+    return session.current.runtime.loop.declare_step(explicit=True) if session.current else None
 
 
 @guarded
-def _close_step(opened: OpenStep | None, error: BaseException | None) -> None:
-    if opened is None or (steps := _steps()) is None:
+def _close_step(opened: DeclaredStep | None, error: BaseException | None) -> None:
+    if opened is None:
         return
     if isinstance(error, StopIteration):
-        steps.cancel_declared(opened)
+        opened.cancel()
     else:
-        steps.end_declared(opened, None if isinstance(error, SystemExit | GeneratorExit) else error)
+        opened.end(None if isinstance(error, SystemExit | GeneratorExit) else error)
 
 
 @guarded
 def _add_items(counts: dict[str, float]) -> None:
-    if steps := _steps():
-        steps.add_items(counts)
+    if session.current:
+        session.current.runtime.loop.add_items(counts)

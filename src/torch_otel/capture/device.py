@@ -1,168 +1,277 @@
-"""Durations on an accelerator, from pooled events that are read later and never waited for.
+"""Times on an accelerator, from events that are recorded on its streams and never waited for.
 
-Only training threads call this, because a query from another thread would break graph capture.
+A mark is an event together with the host time at which it was recorded. Records carry only that
+host time. When the device has passed the event, a `Reached` record gives our thread its own time.
 """
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
-from dataclasses import dataclass
-from time import perf_counter
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from torch_otel.capture import guard
 from torch_otel.capture.guard import guarded
-from torch_otel.capture.memory import Reading
-from torch_otel.model.records import Collective, Timed
-from torch_otel.model.settings import Settings
+from torch_otel.model.clock import Clock
+from torch_otel.model.records import Memory, Probed, Reached, Record
 
-MOST_EVENTS = 4096
-_BATCH_RECORDS = 1024
+MOST_EVENTS = 65_536
+"""Enough for a host that is ten steps ahead with 3,000 waits in each."""
+_READ_EVERY_MARKS = 1024
+_READ_EVERY_S = 1.0
 _MEMORY_EVERY_S = 1.0
+_GREATEST_DRIFT = 2e-4
+"""Between the two clocks, as a ratio. Crystals are good to about 5e-5."""
+_CAPTURE_WAIT_S = 2.0
 
 
 class Event(Protocol):
-    def record(self) -> None: ...
+    """A device event with timing. Neither call may wait for the device."""
+
     def query(self) -> bool: ...
     def elapsed_time(self, later: Event, /) -> float: ...
 
 
 class Device(Protocol):
+    """What an instrumentor tells us of the accelerator. A stream is an opaque number.
+
+    No call may create a context or wait for the device.
+    """
+
     def current(self) -> int | None:
         """This thread's device, or None if the job has no context on it."""
 
-    def capturing(self) -> bool: ...
+    def has_context(self, index: int) -> bool: ...
+    def selected(self, index: int) -> contextlib.AbstractContextManager[object]:
+        """Makes a device current for a while. A query could make a context on the current one."""
+
+    def capturing(self) -> bool:
+        """Whether this thread's current stream is being captured into a graph."""
+
+    def default_stream(self, index: int) -> int: ...
+    def current_stream(self, index: int) -> int: ...
+    def is_busy(self, index: int, stream: int) -> bool: ...
     def event(self) -> Event: ...
-    def memory(self) -> Reading: ...
-
-
-@dataclass(slots=True, eq=False)
-class Mark:
-    event: Event
-    host_time: float
-    users: int = 1
-
-
-@dataclass(slots=True)
-class _Timing:
-    record: Timed
-    start: Mark
-    end: Mark
+    def record(self, event: Event, index: int, stream: int) -> None: ...
+    def memory(self, index: int) -> Memory: ...
 
 
 class DeviceClock:
-    def __init__(self, settings: Settings) -> None:
+    """Makes marks for the training thread, and for autograd's thread while that stands in for it.
+
+    Those threads also read the events that have been passed. Any other thread does so only to
+    flush, or through `probe` once the rank has stalled. No event is touched while any thread
+    captures a graph, since that would spoil the capture.
+    """
+
+    def __init__(self, clock: Clock, add: Callable[[Record], None], *, enabled: bool) -> None:
         self.device: Device | None = None
-        self.memory: Reading | None = None
-        self._settings = settings
-        self._index: int | None = None
+        self.index: int | None = None
+        """The device that the job's tensors are on."""
+        self.compute_stream = 0
+        self.captures = 0
+        """How many graphs are being captured, on any thread."""
+        self.missed = 0
+        """How many marks could not be made. A step with any is not timed on the device."""
+        self.last_mark = 0.0
+        self.memory: Memory | None = None
+        self._now, self._add, self._enabled = clock.now, add, enabled
+        self._trains_on_index = False
         self._created = 0
         self._free: list[Event] = []
-        self._open: list[_Timing] = []
-        self._sealed: deque[list[_Timing]] = deque()
-        self._polling = threading.Lock()
-        self._memory_read_at = float("-inf")
+        self._pending: deque[tuple[float, Event]] = deque()
+        self._side_pending: deque[tuple[float, Event]] = deque()
+        self._anchor: Event | None = None
+        """The last event that was read. Each is measured from the one before, because the driver
+        gives milliseconds in 32 bits, which would lose precision over hours."""
+        self._anchor_time = self._offset = 0.0
+        self._awaited_at: tuple[float, float] | None = None
+        """The first mark that the last read found unreached, and when that read began."""
+        self._unread = 0
+        self._read_at = self._memory_read_at = float("-inf")
+        self._recording = threading.RLock()  # a signal handler may save a checkpoint
+        self._reading = threading.Lock()
 
-    def times_collectives(self, step: int) -> bool:
-        every = self._settings.device_timing_every
-        return every > 0 and (step % every == 0 or self._settings.schedules(step))
+    @property
+    def is_behind(self) -> bool:
+        """Whether some mark on the compute stream has not been read."""
+        return bool(self._pending)
 
-    @guarded
-    def mark(self) -> Mark | None:
-        """Record an event on the current stream, if that is safe and the pool has one."""
-        if self.device is None or not self._settings.device_timing_every or not self._usable():
+    def use(self, index: int, *, trains: bool = False) -> None:
+        """The job has a tensor on this device. The first one seen decides, until a loss does."""
+        if self.device is None or self._trains_on_index or not (trains or self.index is None):
+            return
+        if index != self.index:
+            if not self.device.has_context(index):  # a fake tensor, or another kind of device
+                return
+            with self._recording:
+                self._free, self._created, self._anchor = [], 0, None
+                self._pending, self._side_pending = deque(), deque()
+                self.index, self.compute_stream = index, self.device.default_stream(index)
+        self._trains_on_index = trains
+
+    def current_stream(self) -> int | None:
+        if self.device is None or self.index is None:
             return None
-        self._poll()
-        if self._free:
-            event = self._free.pop()
-        elif self._created < MOST_EVENTS:
-            event = self.device.event()
-            self._created += 1
-        else:
-            guard.dropped["device_timings"] += 1
-            return None
-        now = perf_counter()
-        event.record()
-        return Mark(event, now)
+        return self.device.current_stream(self.index)
 
-    def time(self, record: Timed, start: Mark | None, end: Mark | None) -> None:
-        """Give `record` the time between two marks, once the device has passed both."""
-        if start is not None and end is not None:
-            start.users += 1
-            end.users += 1
-            record.device_pending = True
-            self._open.append(_Timing(record, start, end))
-            if len(self._open) >= _BATCH_RECORDS:
-                self.seal()
+    def mark(self) -> float:
+        """The time now, marked on the compute stream if the job has one."""
+        if self.index is None or not self._enabled:
+            return self._now()
+        return self._mark(self.compute_stream, self._pending) or self._miss()
 
-    def share(self, mark: Mark | None) -> Mark | None:
-        """One more holder, who must release it too."""
-        if mark is not None:
-            mark.users += 1
-        return mark
+    def mark_bound(self) -> float:
+        """The same for a bound of a phase or a step. The current stream is then the compute stream."""
+        if self.device is not None:
+            self._follow_current_stream()
+        return self.mark()
 
-    def release(self, *marks: Mark | None) -> None:
-        """Whoever made a mark releases it. Its event is reused when no timing needs it."""
-        for mark in marks:
-            if mark is not None:
-                mark.users -= 1
-                if mark.users == 0:
-                    self._free.append(mark.event)
-
-    def seal(self) -> None:
-        """End a batch of timings, which are placed on the host's clock together."""
-        if self._open:
-            batch, self._open = self._open, []
-            self._sealed.append(batch)
+    def mark_side(self, stream: int) -> float | None:
+        """The time now, if it could be marked on a stream other than the compute stream."""
+        return self._mark(stream, self._side_pending) if self._enabled else None
 
     @guarded
-    def settle(self) -> None:
-        """Take the timings that are ready."""
-        if self._sealed and self._usable():
-            self._poll()
+    def read(self) -> None:
+        """Send our thread the times of the marks that the device has passed."""
+        device, index = self.device, self.index
+        if device is None or index is None or not (self._pending or self._side_pending):
+            return
+        if self._reading.acquire(blocking=False):
+            try:
+                if not self.in_capture():
+                    with device.selected(index):
+                        self._read()
+            finally:
+                self._reading.release()
 
     @guarded
-    def read_memory(self, *, if_stale: bool = False) -> Reading | None:
-        now = perf_counter()
-        fresh = if_stale and now - self._memory_read_at < _MEMORY_EVERY_S
-        if self.device is not None and not fresh and self._usable():
-            self.memory, self._memory_read_at = self.device.memory(), now
+    def probe(self) -> None:
+        """Say where the compute stream stands. A wedged driver may never let this return."""
+        if self.device is None or self.index is None or not self.last_mark:
+            return
+        self.read()
+        if self._reading.acquire(blocking=False):
+            try:
+                if not self.in_capture():
+                    next_mark = self._pending[0][0] if self._pending else None
+                    busy = bool(next_mark) or self.device.is_busy(self.index, self.compute_stream)
+                    self._add(Probed(self._now(), next_mark, busy))
+            finally:
+                self._reading.release()
+
+    def begin_capture(self) -> None:
+        """Returns once no thread is touching an event, and none will until `end_capture`."""
+        with _held(self._recording):
+            self.captures += 1
+        with _held(self._reading):
+            pass
+
+    def end_capture(self) -> None:
+        with _held(self._recording):
+            self.captures = max(self.captures - 1, 0)
+
+    @guarded
+    def read_memory(self, *, if_stale: bool = False) -> Memory | None:
+        if self.device is not None and self.index is not None:
+            now = self._now()
+            fresh = if_stale and now - self._memory_read_at < _MEMORY_EVERY_S
+            if not fresh and not self.in_capture():
+                self.memory, self._memory_read_at = self.device.memory(self.index), now
         return self.memory
 
-    def _usable(self) -> bool:
-        assert self.device is not None
-        index = self.device.current()
-        if index is None or self.device.capturing():
-            return False
-        if self._index is None:
-            self._index = index
-        return index == self._index  # events of two devices can't be compared
+    @guarded
+    def _follow_current_stream(self) -> None:
+        if self.index is None and self.device and (index := self.device.current()) is not None:
+            self.use(index)
+        if (stream := self.current_stream()) is not None and not self.in_capture():
+            self.compute_stream = stream
 
-    def _poll(self) -> None:
-        if not self._sealed or not self._polling.acquire(blocking=False):
-            return
-        try:
-            while self._sealed and _passed(self._sealed[0]):
-                self._resolve(self._sealed.popleft())
-        finally:
-            self._polling.release()
+    def in_capture(self) -> bool:
+        """The second test finds a capture that C++ began on this thread, out of our sight."""
+        return bool(self.captures) or (self.device is not None and self.device.capturing())
 
-    def _resolve(self, batch: list[_Timing]) -> None:
-        origin = batch[0].start.event
-        marks = {mark for timing in batch for mark in (timing.start, timing.end)}
-        since = {mark: origin.elapsed_time(mark.event) / 1000 for mark in marks}
-        # The earliest placement in which no event happens before the host recorded it.
-        offset = max(mark.host_time - since[mark] for mark in marks)
-        for timing in batch:
-            start, end = offset + since[timing.start], offset + since[timing.end]
-            timing.record.device_span = (start, max(start, end))
-            if isinstance(timing.record, Collective):
-                timing.record.timing = "device"
-            timing.record.device_pending = False
-            self.release(timing.start, timing.end)
+    def is_capturing_here(self) -> bool:
+        return bool(self.captures) and self.device is not None and self.device.capturing()
+
+    def _miss(self) -> float:
+        self.missed += 1
+        return self._now()
+
+    @guarded
+    def _mark(self, stream: int, pending: deque[tuple[float, Event]]) -> float | None:
+        device, index = self.device, self.index
+        if device is None or index is None:
+            return None
+        if self._unread >= _READ_EVERY_MARKS or self.last_mark - self._read_at > _READ_EVERY_S:
+            self.read()
+        with self._recording:
+            if self.in_capture() or (event := self._take_event(device)) is None:
+                return None
+            now = self.last_mark = self._now()
+            device.record(event, index, stream)
+            pending.append((now, event))
+        self._unread += 1
+        return now
+
+    def _take_event(self, device: Device) -> Event | None:
+        if not self._free and self._created >= MOST_EVENTS:
+            self.read()
+        if self._free:
+            return self._free.pop()
+        if self._created >= MOST_EVENTS:
+            guard.dropped["device_timings"] += 1
+            return None
+        self._created += 1
+        return device.event()
+
+    def _read(self) -> None:
+        asked_at = self._now()
+        marks, side_marks = [], []
+        pending, side_pending, free = self._pending, self._side_pending, self._free
+        anchor, time = self._anchor, self._anchor_time
+        while pending and pending[0][1].query():
+            host_time, event = pending.popleft()
+            if anchor is None:
+                time = host_time - self._offset
+            else:
+                time += anchor.elapsed_time(event) / 1000
+                free.append(anchor)
+            anchor = event
+            marks.append((host_time, time))
+        while anchor is not None and side_pending and side_pending[0][1].query():
+            host_time, event = side_pending.popleft()
+            side_marks.append((host_time, time + anchor.elapsed_time(event) / 1000))
+            free.append(event)
+        if marks:
+            self._align_clocks(marks)
+        self._anchor, self._anchor_time = anchor, time
+        self._unread, self._read_at = 0, asked_at
+        self._awaited_at = (pending[0][0], asked_at) if pending else None
+        if marks or side_marks:
+            self._add(Reached(marks, side_marks, self._offset))
+
+    def _align_clocks(self, marks: list[tuple[float, float]]) -> None:
+        """Take the earliest placement in which no event is passed before it could have been.
+
+        That is after the host recorded it, and after a read that found it unreached. Old evidence
+        counts for a little less each second, so that the placement follows drift either way.
+        """
+        least = max([host_time - time for host_time, time in marks])
+        if self._awaited_at is not None and self._awaited_at[0] == marks[0][0]:
+            least = max(least, self._awaited_at[1] - marks[0][1])
+        age = 0.0 if self._anchor is None else marks[-1][1] - self._anchor_time
+        self._offset = max(least, self._offset - _GREATEST_DRIFT * age)
 
 
-def _passed(batch: list[_Timing]) -> bool:
-    # The newest is the likeliest to be unfinished, so a busy device costs one query.
-    return all(t.end.event.query() and t.start.event.query() for t in reversed(batch))
+@contextlib.contextmanager
+def _held(lock: threading.Lock | threading.RLock) -> Iterator[None]:
+    """A thread that is stuck in the driver with the lock must not hold the job up for ever."""
+    acquired = lock.acquire(timeout=_CAPTURE_WAIT_S)
+    try:
+        yield
+    finally:
+        if acquired:
+            lock.release()

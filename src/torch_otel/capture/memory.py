@@ -5,24 +5,16 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from torch_otel.model import names
-from torch_otel.model.records import Attributes
+from torch_otel.model.records import Attributes, Memory
 
 _NO_LIMIT = 1 << 60  # cgroup v1 writes "unlimited" as a huge number
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
 
 
-class Reading(NamedTuple):
-    """Bytes by kind."""
-
-    usage: dict[str, int]
-    limit: dict[str, int]
-
-
-def read(device: Reading | None = None) -> Reading:
-    reading = Reading({**device.usage}, {**device.limit}) if device else Reading({}, {})
+def read(device: Memory | None = None) -> Memory:
+    reading = Memory({**device.usage}, {**device.limit}) if device else Memory({}, {})
     if statm := _text(Path("/proc/self/statm")):
         page = os.sysconf("SC_PAGE_SIZE")
         reading.usage["process"] = int(statm.split()[1]) * page
@@ -33,7 +25,7 @@ def read(device: Reading | None = None) -> Reading:
     return reading
 
 
-def attributes(device: Reading | None = None) -> Attributes:
+def attributes(device: Memory | None = None) -> Attributes:
     return {
         f"{names.MEMORY}{side}.{kind}": size
         for side, figures in read(device)._asdict().items()

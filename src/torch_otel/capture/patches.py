@@ -18,6 +18,11 @@ _scripts: list[dict[str, Any]] = []
 
 
 class Patches:
+    """One instrumentor's changes. They are made on whichever thread imports the library.
+
+    After `undo`, a wrapper that someone still holds must pass calls straight through.
+    """
+
     def __init__(self) -> None:
         self.active = True
         self.applied: list[str] = []

@@ -1,93 +1,59 @@
-"""What instrumentors call. It only notes things: the pump turns them into telemetry."""
+"""The queue between the job's threads and ours."""
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
-from typing import Any
-from weakref import WeakSet
 
 from opentelemetry import context, trace
 
 from torch_otel.capture import guard, memory
 from torch_otel.capture.device import DeviceClock
-from torch_otel.capture.steps import Steps
+from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
-from torch_otel.model.names import Metric
-from torch_otel.model.records import Attributes, Failure, Group, Operation, Timed
+from torch_otel.model.records import Attributes, Record
 from torch_otel.model.settings import Settings
 
-MOST_QUEUED = 200_000
-_MOST_GAUGE_POINTS = 8
+MOST_QUEUED = 400_000
 
 
 class Recorder:
-    """One process's state for one attempt. A forked child gets a new one."""
+    """Takes records from any thread, for one process and attempt. A forked child gets a new one.
 
-    def __init__(self, settings: Settings, identity: Identity) -> None:
-        self.settings = settings
-        self.identity = identity
-        self.inbox: deque[Timed] = deque()
-        self.device = DeviceClock(settings)
-        self.steps = Steps(self)
-        self.groups: WeakSet[Group] = WeakSet()
-        self.joining = identity.world_size > 1
-        """Whether the rank and run id may still change."""
-        self.left_world_at = 0.0
-        self.training_thread = threading.main_thread().ident
+    It never blocks. Our thread reads the records and `identity`, and nothing else that changes.
+    """
+
+    def __init__(self, settings: Settings, identity: Identity, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.settings, self.identity, self.clock = settings, identity, clock
+        self.inbox: deque[Record] = deque()
+        self.device = DeviceClock(clock, self.add, enabled=settings.device_timing_every > 0)
         self.awake = False
-        self.gauges: dict[Metric, dict[tuple[tuple[str, Any], ...], float]] = {}
-        self.points: deque[tuple[Metric, float, Attributes]] = deque(maxlen=1024)
-        self.facts: Attributes = {}
-        """What the setup root says of the process: versions."""
+        """Whether the process has trained or communicated. Until then it has no thread of ours."""
+        self.steps_are_final = False
+        """Our thread sets this when it exports a step. None can be withdrawn after that."""
         self.crash_notes: Attributes = {}
         """What helps to explain an out-of-memory error."""
         self.on_wake: Callable[[], object] = lambda: None
         self.on_run_known: Callable[[], object] = lambda: None
         self.would_trace: Callable[[int], trace.SpanContext | None] = lambda number: None
 
-    def add(self, record: Timed) -> None:
-        if not self.awake:
-            self.wake()
+    def add(self, record: Record) -> None:
         if len(self.inbox) < MOST_QUEUED:
             self.inbox.append(record)
         else:
             guard.dropped["records"] += 1
 
-    def add_work(self, record: Timed) -> None:
-        """Add a record that goes under the user's active span if it falls in no step."""
-        if (current := context.get_current()) and not self.steps.declared:
-            parent = trace.get_current_span(current).get_span_context()
-            if parent.trace_flags.sampled:
-                record.parent = parent
-        self.add(record)
-
     def wake(self) -> None:
         if not self.awake:
             self.awake = True
-            self.training_thread = threading.get_ident()
             self.on_wake()
 
     def retire(self) -> None:
-        """Keep nothing from now on, since no pump will take it."""
+        """Keep nothing from now on, since no thread of ours will take it."""
         self.awake = True
         self.inbox = deque(maxlen=0)
+        self.device.device = self.device.index = None
         self.would_trace = lambda number: None
-
-    def begin(self, name: str, attributes: Attributes | None = None) -> Operation:
-        operation = Operation(name, perf_counter(), attributes or {})
-        self.add_work(operation)
-        return operation
-
-    def finish(self, operation: Operation, error: BaseException | None) -> None:
-        end = perf_counter()
-        if error is not None:
-            operation.failure = Failure.of(error)
-            operation.attributes.update(self.explain(error))
-        operation.end = end
-        self.steps.interlude(end)
 
     def explain(self, error: BaseException) -> Attributes:
         """For an out-of-memory error, what ran and how much memory was in use."""
@@ -95,9 +61,10 @@ class Recorder:
             return {}
         return {**self.crash_notes, **memory.attributes(self.device.read_memory())}
 
-    def set_gauge(self, metric: Metric, value: float, labels: Attributes) -> None:
-        points, key = self.gauges.setdefault(metric, {}), tuple(labels.items())
-        if key in points or len(points) < _MOST_GAUGE_POINTS:
-            points[key] = value
-        else:
-            guard.dropped["series"] += 1
+
+def users_span() -> trace.SpanContext | None:
+    """The sampled span that is active on this thread. Work outside steps goes under it."""
+    if current := context.get_current():
+        span = trace.get_current_span(current).get_span_context()
+        return span if span.trace_flags.sampled else None
+    return None

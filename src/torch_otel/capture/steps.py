@@ -1,130 +1,187 @@
-"""Where steps begin and end. This runs on the training thread.
+"""Where one thread's steps begin and end.
 
-Explicit bounds outrank a framework's, which outrank detection from the optimizer.
+Explicit bounds outrank a framework's, which outrank detection. A detected step ends with its
+optimizer, or in a loop that has none, with its backward pass.
 """
 
 from __future__ import annotations
 
-import itertools
-import threading
+import enum
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opentelemetry import context, trace
 
 from torch_otel.capture import memory
-from torch_otel.capture.device import Mark
-from torch_otel.capture.feeds import Feed, Feeds, Fetch
+from torch_otel.capture.batches import Batches, Fetch, LoaderPass, Prefetched, surplus_samples
+from torch_otel.capture.numbering import Candidate, Counts, Iteration, Numbering
 from torch_otel.capture.phases import Phases
-from torch_otel.model.records import Attributes, Epoch, Failure, LateItems, Pause, Phase, Step
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model import names
+from torch_otel.model.records import (
+    Alive,
+    Amendment,
+    Attributes,
+    Began,
+    Epoch,
+    EpochEnded,
+    Failure,
+    Fetched,
+    StepEnded,
+    Thread,
+)
 
-if TYPE_CHECKING:
-    from torch_otel.capture.recorder import Recorder
+_MOST_LOADERS = 64
+_MOST_PASSES_OVER_A_BATCH = 64
+_INTERLUDE_EVERY_S = 0.01
+_BACKWARD_PASSES = ("backward", names.GRAPH_PHASE)
 
-_MOST_FEEDS = 64
+
+class State(enum.Enum):
+    """Where a thread stands in its loop.
+
+    | From | On | To |
+    |---|---|---|
+    | BETWEEN, UPDATING | a phase begins | DETECTED |
+    | any | a framework or the user declares a step | DECLARED |
+    | DETECTED | the optimizer returns | BETWEEN |
+    | DETECTED | backward returns, and there is no optimizer | UPDATING, or BETWEEN with no loader |
+    | UPDATING | the next fetch, a checkpoint or evaluation | BETWEEN |
+    | DECLARED | the step ends or is cancelled | BETWEEN |
+    """
+
+    BETWEEN = enum.auto()
+    DETECTED = enum.auto()
+    DECLARED = enum.auto()
+    UPDATING = enum.auto()
+    """A loop with no optimizer is updating its weights by hand. The step reaches to the next fetch."""
 
 
 @dataclass(eq=False, slots=True)
-class OpenStep:
+class OpenStep(Iteration):
     """What is known of the step under way."""
 
     start: float | None = None
-    start_mark: Mark | None = None
-    passes: int = 0
-    batches: list[tuple[Feed, int]] = field(default_factory=list)
-    """The feed and samples of each that it has trained on."""
-    fed: set[Feed] = field(default_factory=set)
+    mode: str = "train"
+    key: object = field(default_factory=object)
+    used: dict[LoaderPass, list[int]] = field(default_factory=dict)
+    """By loader: how many batches it has trained on, and their samples."""
+    read: set[LoaderPass] = field(default_factory=set)
     items: dict[str, float] = field(default_factory=dict)
     attributes: Attributes = field(default_factory=dict)
-    optimizers: set[Hashable] = field(default_factory=set)
     saw_forward: bool = False
-    mode: str = "train"
     token: Any = None
 
 
-class Steps:
-    def __init__(self, recorder: Recorder) -> None:
-        self.number = 0
-        """Of the step under way, or the next."""
+class StepMachine:
+    """Turns what one thread does into step and phase records.
+
+    Each of the job's threads has its own, which no other thread reads. The one exception is
+    autograd's device thread, which calls it while its owner is blocked in `backward()`.
+    """
+
+    def __init__(
+        self, thread: Thread, recorder: Recorder, numbering: Numbering, prefetched: Prefetched
+    ) -> None:
+        self.thread = thread
+        self.state = State.BETWEEN
         self.open = OpenStep()
-        self.declared = False
-        """Whether an explicit or framework step is open."""
-        self.explicit = False
-        self.has_optimizer = False
+        self.phases = Phases(thread, recorder.add, recorder.clock.now())
         self.optimizer_depth = 0
-        self.phases = Phases(recorder.device, recorder.add)
-        self.feeds = Feeds(recorder.device)
-        self.epoch: Epoch | None = None
-        """A framework's epoch, which outranks the loader's."""
-        self.global_offset: int | None = None
-        self.last: Step | None = None
-        self.active_at = 0.0
-        """The last sign of life that left no record."""
-        self._recorder = recorder
-        self._clock = recorder.device
-        self._epochs = itertools.count()
-        self._stepped: set[Hashable] = set()
+        self.fetching = False
+        """Inside a loader. Another loader or a checkpoint in there is part of the same wait."""
+        self._recorder, self._numbering, self._device = recorder, numbering, recorder.device
+        self._now = recorder.clock.now
+        self._candidate = Candidate(thread)
+        self._batches = Batches(prefetched)
+        self._trains = False
         self._floor = self.phases.free_since
         """No step yet to begin starts before this."""
+        self._interlude_marked_at = float("-inf")
+        self._passes_over_batch = 0
+        self._marks_missed = recorder.device.missed
+
+    @property
+    def drives(self) -> bool:
+        """Whether this thread's steps are the job's. Until one trains, any thread may turn out to."""
+        return self._numbering.thread is self.thread or self._numbering.thread is None
+
+    @property
+    def is_second_trainer(self) -> bool:
+        return self._trains and not self.drives
+
+    def mark(self) -> float:
+        """The time now. Only the driving thread's times are marked on the device."""
+        if self._device.index is not None and self.drives and self._recorder.awake:
+            return self._device.mark()
+        return self._now()
 
     # What the loop does
 
     def fetched(self, fetch: Fetch, samples: int | None, *, under_no_grad: bool = False) -> None:
-        """A loader returned, on any thread. `samples` is None at its end."""
-        own = threading.get_ident() == self._recorder.training_thread
-        feed = fetch.feed
-        self.active_at = fetch.end
-        if not fetch.opening:
-            self.feeds.arrived(feed, samples, under_no_grad=under_no_grad and own)
-            self._end_epoch_if_spent(feed)
-        if not own:
-            self._clock.release(*fetch.marks)
-            return
+        """A loader returned. `samples` is None at its end."""
+        if self.state is State.UPDATING:
+            self._stretch_last_step(fetch.start)
+        loader, step, declared = fetch.loader, self.open, self.state is State.DECLARED
+        self._batches.arrived(
+            fetch, samples, under_no_grad=under_no_grad and not declared, trains=self._trains
+        )
+        self._end_epoch_if_spent(loader)
         if samples is not None:
-            feed.fetched += 1
-            if len(self.open.fed) >= _MOST_FEEDS:  # a process that only ever evaluates
-                self.open.fed.clear()
-            self.open.fed.add(feed)
-        self.feeds.waited(fetch)
-        if self.declared:
-            self._claim_waits(list(self.feeds.fetches))
+            loader.fetched += 1
+            if len(step.read) >= _MOST_LOADERS:  # a thread that only ever evaluates or prefetches
+                step.read.clear()
+            step.read.add(loader)
+            step.fetched = True
+        if declared:
+            self._claim_waits(list(self._batches.fetches))
+        elif self._recorder.awake and self.drives:
+            numbering = self._numbering
+            for_training = not numbering.explicit and (
+                loader.epoch is not None
+                or (loader is self._batches.source() and numbering.expects_optimizer(self.thread))
+            )
+            self._recorder.add(
+                Fetched(fetch.start, fetch.end, self.thread, for_training, bool(loader.epoch))
+            )
 
-    def enter(self, name: str) -> Phase | None:
+    def enter(self, name: str) -> Began | None:
         """Begin a phase. Inside another, only an optimizer's closure has phases of its own."""
-        if self.explicit and not self.declared:
+        if self._numbering.explicit and self.state is not State.DECLARED:
             return None
-        phases = self.phases
+        phases, step = self.phases, self.open
         if phase := phases.current:
-            if phase.name == "forward" and name != "forward":
+            if phase.name == "forward" and name in ("backward", "optimizer"):
                 self.leave(phase)  # it raised unseen, or the whole step runs inside the wrapper
             if phases.current and phases.current.name != "optimizer":
                 return None
             phases.discard()
-        self._recorder.wake()
-        now, mark = perf_counter(), self._clock.mark()
-        self._begin_work(name, now)
-        if name == "backward":
-            self.open.passes += 1
+        now = self._begin_work(name)
+        if name in _BACKWARD_PASSES:
+            step.passes += 1
             self._take_batch()
-            if not self.open.saw_forward:
-                phases.infer("forward", now, mark)  # a plain model has no hook of ours
-        self.open.saw_forward = name == "forward"
-        return phases.begin(name, now, mark)
+            if name == "backward" and not step.saw_forward:
+                phases.infer("forward", now)  # a plain model has no hook of ours
+        if name in (*names.PHASES, names.GRAPH_PHASE):
+            step.saw_forward = name == "forward"
+        return phases.begin(name, now)
 
-    def leave(self, phase: Phase, error: BaseException | None = None) -> None:
+    def leave(self, phase: Began, error: BaseException | None = None) -> None:
         if phase is not self.phases.current:
             return
-        self.phases.end(phase, error)
+        now = self._mark_bound()
+        self.phases.end(phase, now, error)
         if self.optimizer_depth:
             self.enter("optimizer")  # its closure has returned
-        elif phase.name == "backward" and self.open.optimizers and error is None:
-            self._end_detected()  # the optimizers ran inside backward
+        elif phase.name in _BACKWARD_PASSES and error is None and self.state is State.DETECTED:
+            if self.open.optimizers:  # they ran inside backward
+                self._end_with_optimizer(now)
+            elif not self._numbering.expects_optimizer(self.thread, self.open.passes):
+                self._end_without_optimizer(now)
 
     def enter_optimizer(self, depth: int) -> None:
         """`depth` counts the optimizer calls now on the stack, this one included."""
-        self.has_optimizer = True
         self._recorder.wake()
         if depth == 1:
             self.optimizer_depth = 0
@@ -134,60 +191,61 @@ class Steps:
         self.optimizer_depth = depth
 
     def leave_optimizer(self, depth: int, optimizer: Hashable) -> None:
-        self.optimizer_depth, self.has_optimizer = depth - 1, True
-        if depth > 1 or (self.explicit and not self.declared):
+        self.optimizer_depth = depth - 1
+        if depth > 1 or (self._numbering.explicit and self.state is not State.DECLARED):
             return
+        self._numbering.optimizer_stepped(optimizer, self.thread)
         self.open.optimizers.add(optimizer)
         if phase := self.phases.in_progress("optimizer"):
             self.leave(phase)
         elif self.phases.current is None:  # compiled, so we didn't see it begin
-            now, mark = perf_counter(), self._clock.mark()
-            self._begin_work("optimizer", now)
-            self.phases.infer("optimizer", now, mark)
-            self.phases.free(now, mark)
-        if self.phases.current is None:
-            self._end_detected()
+            self.phases.infer("optimizer", self._begin_work("optimizer"))
+        if self.phases.current is None and self.state is State.DETECTED:
+            self._end_with_optimizer(self.phases.free_since)
 
-    def new_optimizer(self) -> None:
-        self.has_optimizer = True
-        self._stepped = set()
-        self.interlude(perf_counter())
-
-    def interlude(self, end: float) -> None:
+    def interlude(self, end: float | None = None) -> None:
         """Set-up, a checkpoint or evaluation ended: a step yet to begin starts after it."""
-        self.active_at = end
-        if self.open.start is None and threading.get_ident() == self._recorder.training_thread:
-            self._floor = end
-            self.phases.free(end)
+        if end is None:
+            end = self._now()
+            # `train()` reports the end of evaluation once for each of a model's modules.
+            if end - self._interlude_marked_at > _INTERLUDE_EVERY_S and self._recorder.awake:
+                end = self._interlude_marked_at = self.mark()
+                self._recorder.add(Alive(end, self.thread))
+        if self.open.start is None:
+            self.state, self._passes_over_batch = State.BETWEEN, 0
+            self._floor = self.phases.free_since = end
 
     def evaluation_ended(self) -> None:
-        self.feeds.evaluation_ended()
-        if not self.feeds.waits(self._floor):
-            self.interlude(perf_counter())
+        self._batches.evaluation_ended()
+        if not self._batches.waits(self._floor):
+            self.interlude()
 
     def shadow(self) -> None:
         """Count an iteration that the other ranks ran without us, so that numbers stay equal."""
-        if not self.declared:
-            self._close(joined=True)
+        if self.state is not State.DECLARED and self._numbering.last and self.drives:
+            self._close(self._mark_bound(), joined=True)
 
     # What a framework or the user declares
 
     def declare(self, *, explicit: bool = False, mode: str = "train") -> OpenStep | None:
         """Open a step, unless one that ranks as high is open."""
-        if (self.declared and self.explicit) or (not explicit and (self.declared or self.explicit)):
+        numbering, declared = self._numbering, self.state is State.DECLARED
+        if (declared and self._candidate.declares) or (
+            not explicit and (declared or numbering.explicit)
+        ):
             return None
-        self._recorder.wake()
-        self._recorder.training_thread = threading.get_ident()
-        now, waits = perf_counter(), self.feeds.waits(self._floor)
+        self._candidate.declares |= explicit
+        numbering.explicit |= explicit
+        now, waits = self._start_training(), self._batches.waits(self._floor)
         # Taken over from a framework, a step keeps the start it has.
-        start = self.open.start if self.declared else waits[0].start if waits else now
-        self._detach(self.open)
-        self._clock.release(self.open.start_mark)
-        self.open = OpenStep(start, self._clock.mark(), items=self.open.items, mode=mode)
+        start = self.open.start if declared else waits[0].start if waits else now
+        _detach(self.open)
+        self.open = OpenStep(start=start, items=self.open.items, mode=mode)
         self._claim_waits(waits)
-        self.phases.free(now, self._clock.share(self.open.start_mark))
-        self.declared, self.explicit = True, self.explicit or explicit
-        if lane := self._recorder.would_trace(self.number):
+        self.phases.free_since = now
+        self.state, self._candidate.in_declared_step = State.DECLARED, True
+        self.publish_position()
+        if self.drives and (lane := self._recorder.would_trace(numbering.number)):
             self.open.token = context.attach(
                 trace.set_span_in_context(trace.NonRecordingSpan(lane))
             )
@@ -198,155 +256,210 @@ class Steps:
             self.optimizer_depth = 0
             if phase := self.phases.current:
                 self.leave(phase, error)
-            self._detach(step)
-            self._close(error=error)
+            _detach(step)
+            now = self._mark_bound()
+            if self._claim():
+                self._close(now, error=error)
+            else:
+                self._reset(now)
 
     def cancel_declared(self, step: OpenStep) -> None:
         """It was no step after all: the data had run out."""
         if step is self.open:
             self.phases.discard()
-            self._detach(step)
-            self._reset(perf_counter(), None)
-
-    def set_global(self, number: int) -> None:
-        self.global_offset = number - self.number
+            _detach(step)
+            self._reset(self.mark())
+            self.publish_position()
 
     def add_items(self, items: dict[str, float]) -> None:
         """Called after the optimizer and before more work, they are the last step's."""
-        begun = self.declared or self.open.start is not None or self.open.fed
-        totals = self.open.items
+        step, last = self.open, self._numbering.last
+        if not (self._trains or self.drives):  # a thread that helps the training thread
+            self._recorder.add(Amendment(None, items))
         # With no loader in sight, where the last step got its items shows the loop's habit.
-        if not begun and self.last and self.last.items.keys().isdisjoint(items):
-            late = LateItems(self.last, perf_counter(), items)
-            self._recorder.add(late)
-            return
-        for unit, count in items.items():
-            totals[unit] = totals.get(unit, 0) + count
+        elif (
+            last
+            and self.drives
+            and step.start is None
+            and not step.fetched
+            and items.keys().isdisjoint(last.items or ())
+        ):
+            self._recorder.add(Amendment(last.key, items, ended=last))
+        else:
+            for unit, count in items.items():
+                step.items[unit] = step.items.get(unit, 0) + count
 
-    def begin_epoch(self, mode: str, number: int | None = None) -> Epoch:
-        number = next(self._epochs) if number is None else number
-        self.epoch = Epoch(number, perf_counter(), mode)
-        return self.epoch
+    def publish_position(self) -> None:
+        if self.drives:
+            self._recorder.add(self._numbering.position(self.open.start))
 
-    # For other threads to read
+    # Transitions
 
-    def pending_start(self) -> float | None:
-        """When the step under way began, if anything shows that one has."""
-        if (start := self.open.start) is not None:
-            return start if self.declared or self.has_optimizer else None
-        waits = [] if self.explicit else self.feeds.waits(self._floor)
-        return waits[0].start if waits and waits[0].feed.epoch else None
+    def _start_training(self) -> float:
+        self._trains = True
+        self._recorder.wake()
+        if self._numbering.thread is not self.thread:
+            self._numbering.claim(self._candidate)
+        return self._mark_bound()
 
-    def pending_waits(self) -> list[Fetch]:
-        return self.feeds.waits(self._floor)
+    def _mark_bound(self) -> float:
+        return self._device.mark_bound() if self.drives else self._now()
 
-    # Bookkeeping
-
-    def _begin_work(self, name: str, now: float) -> None:
-        self._recorder.training_thread = threading.get_ident()
-        step, waits = self.open, self.feeds.waits(self._floor)
-        if step.start is not None and not self.declared and self.feeds.fetches:
+    def _begin_work(self, name: str) -> float:
+        now, step, batches = self._start_training(), self.open, self._batches
+        waits = batches.waits(self._floor)
+        if step.start is None:
+            step.start = waits[0].start if waits else self._start_with_no_loader(name, now)
+            self.state = State.DETECTED
+            self.publish_position()
+        elif self.state is State.DETECTED and batches.fetches:
             self._set_evaluation_aside(waits)
-        elif step.start is None:
-            if waits:
-                step.start, step.start_mark = waits[0].start, self._clock.share(waits[0].marks[0])
-            else:
-                since = max([self._floor, *(f.end for f in self.feeds.fetches)])
-                if self.last is None and name == "forward":
-                    since = now  # all before the first forward pass is set-up
-                if since > self.phases.free_since:
-                    self.phases.free(since)
-                step.start, step.start_mark = since, self._clock.share(self.phases.free_mark)
         self._claim_waits(waits)
+        return now
+
+    def _start_with_no_loader(self, name: str, now: float) -> float:
+        since = max([self._floor, *(fetch.end for fetch in self._batches.fetches)])
+        if self._numbering.last is None and name not in ("backward", "optimizer"):
+            since = now  # all before the first forward pass is set-up
+        self.phases.free_since = max(since, self.phases.free_since)
+        return since
 
     def _set_evaluation_aside(self, waits: list[Fetch]) -> None:
         """Accumulation may run on from one epoch to the next, with evaluation in between."""
-        end = self.feeds.evaluation_end(self.phases.free_since)
-        if end is not None and not any(wait.feed.exhausted for wait in waits):
-            end = waits[0].start if waits else end
-            self._recorder.add(Pause("evaluation", self.phases.free_since, end))
-            self.phases.free(end)
+        end = self._batches.evaluation_end(self.phases.free_since)
+        if end is not None and not any(wait.loader.exhausted for wait in waits):
+            self.phases.add_evaluation(waits[0].start if waits else end)
 
     def _take_batch(self) -> None:
-        if batch := self.feeds.take():
-            self.open.batches.append(batch)
+        if batch := self._batches.take():
+            totals = self.open.used.setdefault(batch[0], [0, 0])
+            totals[0] += 1
+            totals[1] += batch[1]
 
     def _claim_waits(self, waits: list[Fetch]) -> None:
         self.phases.add_waits(waits)
-        self.feeds.forget_waits()
+        self._batches.fetches.clear()
 
-    def _end_detected(self) -> None:
-        if self.declared:
-            return
-        step = self.open
-        # A framework's step may only have fetched the batch that this optimizer then trained on.
-        own_batch = None in self._stepped and step.fed and step.passes
-        another_optimizer = self._stepped and self._stepped.isdisjoint(step.optimizers)
-        self._close(extend=bool(self.last and another_optimizer and not own_batch))
+    def _claim(self) -> bool:
+        self._candidate.communicates |= self.open.communicated
+        return self._numbering.claim(self._candidate, self.open.optimizers)
+
+    def _end_with_optimizer(self, now: float) -> None:
+        counts = self._numbering.count(self.open) if self._claim() else Counts.NOTHING
+        if counts is Counts.NOTHING:
+            self._reset(now)
+            self.publish_position()
+        else:
+            self._close(now, extends=counts is Counts.MORE_OF_THE_LAST)
+
+    def _end_without_optimizer(self, now: float) -> None:
+        """Each batch is a step, however many backward passes it gets. With no loader, each pass."""
+        has_batch, earlier = bool(self.open.used), self._passes_over_batch
+        extends = not has_batch and 0 < earlier < _MOST_PASSES_OVER_A_BATCH
+        if not self._claim() or (extends and self._numbering.last is None):
+            self._reset(now)
+        elif self._numbering.only_this_rank_does(self.open) and not extends:
+            self._reset(now)
+            self.publish_position()
+        else:
+            self._close(now, extends=extends)
+            if has_batch or extends:
+                self.state, self._passes_over_batch = State.UPDATING, earlier * extends + 1
+
+    def _stretch_last_step(self, end: float) -> None:
+        self.state, self._passes_over_batch = State.BETWEEN, 0
+        if (last := self._numbering.last) and last.thread is self.thread:
+            more = last._replace(start=last.end, end=end, extends=True, inferred_samples=0)
+            self._numbering.last = more
+            self._recorder.add(more._replace(items=None, attributes=None))
+            self._floor = self.phases.free_since = end
 
     def _close(
-        self, *, extend: bool = False, joined: bool = False, error: BaseException | None = None
+        self,
+        now: float,
+        *,
+        extends: bool = False,
+        joined: bool = False,
+        error: BaseException | None = None,
     ) -> None:
-        step, now, mark = self.open, perf_counter(), self._clock.mark()
-        start = self._floor if step.start is None else step.start
-        record = Step(self.number - extend, start, now)
-        record.mode, record.joined, record.attributes = step.mode, joined, step.attributes
-        if self.global_offset is not None:
-            record.global_number = record.number + self.global_offset
-        if extend and not step.fed:  # a second pass over the batch that was counted
-            for feed, samples in reversed(step.batches):
-                feed.batches.appendleft(samples)
+        step, numbering, device = self.open, self._numbering, self._device
+        number, samples, epoch = numbering.number - extends, 0, None
+        if extends and not step.fetched:  # a second pass over the batch that was counted
+            for loader, (count, total) in step.used.items():
+                loader.batches.extendleft([total // count] * count)
         elif not joined:
-            self._count_items(step, record)
-        record.items.update(step.items)
+            samples, epoch = self._count_samples()
         if error is not None:
-            record.failure = Failure.of(error)
-            record.attributes.update(self._recorder.explain(error))
-        elif self._recorder.settings.schedules(record.number):
-            record.attributes.update(memory.attributes(self._clock.read_memory()))
-        else:
-            self._clock.read_memory(if_stale=True)
-        self._clock.time(record, step.start_mark, mark)
-        self._stepped = (self._stepped if extend else set()) | (step.optimizers or {None})
-        if joined:
-            self._stepped = set()
-        self.number = record.number + 1
-        self.last = record
+            step.attributes.update(self._recorder.explain(error))
+        elif self._recorder.settings.schedules(number):
+            step.attributes.update(memory.attributes(device.read_memory()))
+        elif device.index is not None:
+            device.read_memory(if_stale=True)
+        start = self._floor if step.start is None else step.start
+        if numbering.last and numbering.last.thread is not self.thread:
+            start = min(max(start, numbering.last.end), now)
+        record = StepEnded(
+            number,
+            start,
+            now,
+            self.thread,
+            step.key,
+            extends,
+            numbering.is_provisional(self._candidate),
+            step.mode,
+            joined,
+            not (self._batches.current or numbering.explicit),
+            device.last_mark >= now and device.missed == self._marks_missed,
+            numbering.global_offset,
+            epoch,
+            samples,
+            step.items,
+            step.attributes,
+            Failure.of(error) if error is not None else None,
+        )
+        numbering.counted(record, step)
         self._recorder.add(record)
-        if record.number == 0:
+        if number == 0:
             self._recorder.on_run_known()
-        self._reset(now, mark)
-        if step.batches:
-            self._end_epoch_if_spent(step.batches[-1][0])
+        self._reset(now)
+        if device.index is not None:
+            device.read()
 
-    def _count_items(self, step: OpenStep, record: Step) -> None:
+    def _count_samples(self) -> tuple[int, Epoch | None]:
+        step, declared_epoch = self.open, self._numbering.epoch
         if not step.passes:
             self._take_batch()
-        record.epoch = self.epoch
-        for feed in dict.fromkeys(feed for feed, _ in step.batches):
-            used = [samples for source, samples in step.batches if source is feed]
-            extra = self.feeds.settle(feed, len(used), first_step=feed.epoch is None)
-            record.inferred_samples += sum(used) + extra
-            feed.epoch = feed.epoch or self.epoch or Epoch(next(self._epochs), feed.start)
-            record.epoch = self.epoch or feed.epoch
+        samples, epoch = 0, declared_epoch
+        for loader, (count, total) in step.used.items():
+            samples += total + surplus_samples(loader, count)
+            loader.epoch = loader.epoch or declared_epoch or self._new_epoch(loader)
+            epoch = declared_epoch or loader.epoch
+        return samples, epoch
 
-    def _end_epoch_if_spent(self, feed: Feed) -> None:
-        in_use = any(source is feed for source, _ in self.open.batches)
-        spent = feed.exhausted and not feed.batches and not in_use
-        if spent and feed.epoch and feed.epoch is not self.epoch and self.last:
-            feed.epoch.end = feed.epoch.end or self.last.end
+    def _new_epoch(self, loader: LoaderPass) -> Epoch:
+        return Epoch(next(self._numbering.epoch_numbers), loader.start)
 
-    def _reset(self, now: float, mark: Mark | None) -> None:
-        for feed in (*self.open.fed, self.feeds.current):
-            if feed is not None:
-                feed.fetched = 0
-        self._clock.release(self.open.start_mark)
-        self._clock.seal()
-        self.open, self.declared, self._floor = OpenStep(), False, now
-        self.phases.free(now, mark)
+    def _end_epoch_if_spent(self, loader: LoaderPass) -> None:
+        if loader.exhausted and not loader.batches and not loader.in_use:
+            last = self._numbering.last
+            if loader.epoch and loader.epoch is not self._numbering.epoch and last:
+                self._recorder.add(EpochEnded(loader.epoch, last.end))
 
-    @staticmethod
-    def _detach(step: OpenStep) -> None:
-        if step.token is not None:
-            context.detach(step.token)
-            step.token = None
+    def _reset(self, now: float) -> None:
+        step = self.open
+        for loader in (*step.read, self._batches.current):
+            if loader is not None:
+                loader.fetched = 0
+        for loader in step.used:
+            loader.in_use = False
+            self._end_epoch_if_spent(loader)
+        self.open, self.state, self._passes_over_batch = OpenStep(), State.BETWEEN, 0
+        self._floor = self.phases.free_since = now
+        self._candidate.in_declared_step = False
+        self._marks_missed = self._device.missed if self.drives else -1
+
+
+def _detach(step: OpenStep) -> None:
+    if step.token is not None:
+        context.detach(step.token)
+        step.token = None

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from torch_otel import api
 from torch_otel.capture import guard
+from torch_otel.lifecycle import starting
 from torch_otel.model import settings
 from torch_otel.report import words
 
@@ -76,14 +76,14 @@ def _settings() -> Iterator[Line]:
 
 
 def _patches() -> Iterator[Line]:
-    api.attach({})
+    starting.attach({})
     lazy = ["torch.distributed.fsdp", "torch.distributed.checkpoint"]
     for module in ("torch", *lazy, *(module for p, module in _OPTIONAL.items() if _version(p))):
         try:
             importlib.import_module(module)
         except Exception as error:
             yield False, f"{module} can't be imported: {words.first_line(repr(error))}"
-    for name, instrumentor in api.instrumentors().items():
+    for name, instrumentor in starting.instrumentors().items():
         if not instrumentor.is_instrumented_by_opentelemetry:
             yield True, f"{name}: disabled"
             continue
@@ -93,7 +93,7 @@ def _patches() -> Iterator[Line]:
         if missing:
             yield True, f"{name}: not in this version: {', '.join(missing)}"
     yield from ((False, f"a fault in {part}") for part in guard.errors)
-    api.uninstrument()
+    starting.stop()
 
 
 def _export() -> Iterator[Line]:

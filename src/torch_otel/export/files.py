@@ -9,7 +9,7 @@ import os
 import re
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,11 @@ from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from torch_otel.capture import guard
 from torch_otel.export import otlp_json
-from torch_otel.lifecycle import session
 from torch_otel.model import names, settings
+from torch_otel.model.identity import Identity
 
 _PARTS = 8
-_last_run: tuple[str, int] | None = None
+_identity: Callable[[], Identity] | None = None
 
 
 def run_folder(run_id: str) -> Path:
@@ -106,16 +106,20 @@ def _tell_runner(folder: Path, rank: int) -> None:
             file.write(json.dumps([str(folder), rank]) + "\n")
 
 
+def file_under(identity: Callable[[], Identity]) -> None:
+    """Say which run the user's own spans and metrics are filed under."""
+    global _identity
+    _identity = identity
+
+
 def _own_run() -> tuple[str, int]:
-    """The run that the user's own spans and metrics are filed under."""
-    global _last_run
-    if session.current and session.current.started:
-        identity = session.current.started.recorder.identity
-        _last_run = identity.run_id, identity.rank
-    return _last_run or (f"process-{os.getpid()}", 0)
+    identity = _identity() if _identity else None
+    return (identity.run_id, identity.rank) if identity else (f"process-{os.getpid()}", 0)
 
 
 class FileSpanExporter(SpanExporter):
+    """Appends whole lines to this process's trace files, on the SDK's export thread."""
+
     def __init__(self) -> None:
         self._file = _RotatingFile("traces")
 
@@ -139,6 +143,8 @@ class FileSpanExporter(SpanExporter):
 
 
 class FileMetricExporter(MetricExporter):
+    """Appends whole lines to this process's metric files, on the thread that collects them."""
+
     def __init__(self) -> None:
         super().__init__()
         self._file = _RotatingFile("metrics")

@@ -13,13 +13,13 @@ from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
-from opentelemetry import context
 from opentelemetry.sdk.metrics.export import MetricExporter, MetricExportResult, MetricsData
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from torch_otel.capture import guard
 from torch_otel.capture.guard import guarded
+from torch_otel.process import sdk_internals
 
 _THREAD = "torch-otel-otlp"
 _SHUTDOWN_WAIT_S = 3.0
@@ -129,7 +129,7 @@ class _Sender:
         return self._failing or len(self._queue) <= self._most_queued
 
     def _run(self) -> None:
-        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+        sdk_internals.suppress_instrumentation()
         while True:
             spans = _SPANS_IN_A_PROBE if self._failing else _MOST_SPANS_SENT
             most = spans if self._signal == "traces" else 1
@@ -159,6 +159,8 @@ def _shut_down() -> None:
 
 
 class DetachedSpanExporter(SpanExporter):
+    """Queues spans for a thread of its own. The caller waits half a second at most."""
+
     def __init__(self) -> None:
         self._sender = _Sender("traces", _MOST_SPANS_QUEUED)
 
@@ -174,10 +176,11 @@ class DetachedSpanExporter(SpanExporter):
 
 
 class DetachedMetricExporter(MetricExporter):
+    """Queues metrics for a thread of its own. The caller waits half a second at most."""
+
     def __init__(self) -> None:
         self._sender = _Sender("metrics", 2)
-        stock = self._sender.exporter
-        super().__init__(stock._preferred_temporality, stock._preferred_aggregation)
+        super().__init__(*sdk_internals.preferences(self._sender.exporter))
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **kwargs: Any
@@ -206,14 +209,14 @@ class RepeatFilter(logging.Filter):
         self._last: dict[object, float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
+        if record.threadName != _THREAD:
+            return True  # the user's own exporter
         if takes_no_metrics(f"{record.name} {record.getMessage()}"):
             guard.warn_once(
                 "the OTLP endpoint takes no metrics, as with a lone Jaeger. "
                 "Set OTEL_METRICS_EXPORTER=none, or send to a Collector."
             )
             return False
-        if record.threadName != _THREAD:
-            return True  # the user's own exporter
         if monotonic() - self._last.get(record.msg, -self._EVERY_S) < self._EVERY_S:
             return False
         self._last[record.msg] = monotonic()

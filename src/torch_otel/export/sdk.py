@@ -22,6 +22,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from torch_otel.capture.guard import guarded, warn_once
 from torch_otel.export import files, otlp
 from torch_otel.model.settings import Settings
+from torch_otel.process import sdk_internals
 
 FILE, OTLP = "torch_otel_file", "torch_otel_otlp"
 _processors: list[_LazyProcessor] = []
@@ -45,8 +46,8 @@ def set_up(settings: Settings) -> None:
             _processors.append(_LazyProcessor(exporter))
             provider.add_span_processor(_processors[-1])
         trace.set_tracer_provider(provider)
-    if type(metrics.get_meter_provider()).__name__ == "_ProxyMeterProvider":
-        # With no interval a reader has no thread. The pump collects instead, once it is awake.
+    if not sdk_internals.has_meter_provider():
+        # With no interval a reader has no thread. Our own collects instead, once it is awake.
         readers = [
             each
             if isinstance(each, MetricReader)

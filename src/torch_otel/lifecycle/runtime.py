@@ -8,36 +8,47 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
-from time import perf_counter, sleep
 from typing import Any
 
 from opentelemetry import metrics, trace
 
-from torch_otel import wait_counters
-from torch_otel.capture import guard
+from torch_otel.capture import guard, wait_counters
+from torch_otel.capture.communication import Communication
+from torch_otel.capture.graphs import Graphs
 from torch_otel.capture.guard import guarded
+from torch_otel.capture.loop import Loop
 from torch_otel.capture.patches import Function, Patches
 from torch_otel.capture.recorder import Recorder
-from torch_otel.export import otlp, sdk
-from torch_otel.lifecycle.session import Session
+from torch_otel.capture.threads import Threads
+from torch_otel.export import files, otlp, sdk
+from torch_otel.lifecycle import identity
+from torch_otel.lifecycle.options import Options
 from torch_otel.model import names
-from torch_otel.model.identity import Identity, helps_a_rank, take_seat
-from torch_otel.model.records import Failure, Pause
+from torch_otel.model.identity import Identity
+from torch_otel.model.records import Failure, Spent, Thread
 from torch_otel.process import meters, sdk_internals
-from torch_otel.process.pump import Pump, force_flush
+from torch_otel.process.processor import Processor
 from torch_otel.process.spans import SpanWriter
-from torch_otel.process.traces import Traces
+from torch_otel.process.worker import Worker, force_flush
 
 EXIT_WAIT_S = 3.0
+_DEVICE_WAIT_S = 1.0
 _SHORTEST_GC_S = 0.0002
+_ANY_THREAD = Thread(0, "any")
 
 
 class Runtime:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    """Builds the parts of one process, starts our threads at the first work, and ends them.
+
+    Any thread may call it. A forked child gets new parts, so hold the runtime and not a part.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.never_wakes: Callable[[], bool] = lambda: False
-        self.has_torch = False
+        self.has_framework = False
         self.before_exit: list[Callable[[], object]] = []
         self.after_fork: list[Callable[[], object]] = []
         self.patches = Patches()
@@ -46,39 +57,40 @@ class Runtime:
         sdk_internals.keep_off_global_random(self.patches)
         sdk_internals.quiet_exporters(self.patches, otlp.RepeatFilter())
         self._begin(after_fork=False)
+        files.file_under(lambda: self.recorder.identity)
 
     def flush(self, timeout: float, *, metrics_too: bool = True) -> bool:
-        if self._pump is None:
+        if self._worker is None:
             return True
-        deadline = perf_counter() + timeout
-        self.recorder.device.seal()
-        self.recorder.device.settle()
-        drained = self._pump.drain(timeout, metrics_too=metrics_too)
-        return otlp.drain(max(deadline - perf_counter(), timeout / 3)) and drained
+        deadline = time.monotonic() + timeout
+        self.recorder.device.read()
+        drained = self._worker.drain(timeout, metrics_too=metrics_too)
+        return otlp.drain(max(deadline - time.monotonic(), timeout / 3)) and drained
 
     @guarded
     def finish(self, error: BaseException | None = None) -> None:
         """Write the work under way and the rank's exit. Nothing is recorded afterwards."""
-        pump = self._pump
-        if pump is None or pump.reducer.exited or os.getpid() != self._pid:
+        worker = self._worker
+        if worker is None or worker.processor.exited or os.getpid() != self._pid:
             return
         if error is not None:
-            sleep(0.02)  # a collective's waiter wakes before the callback that notes its failure
-        self.recorder.device.seal()
-        self.recorder.device.settle()
-        pump.exit(
+            time.sleep(
+                0.02
+            )  # a collective's waiter wakes before the callback that notes its failure
+        self._read_last_marks(0.0 if error else _DEVICE_WAIT_S)
+        worker.exit(
             Failure.of(error) if error else None, self.recorder.explain(error) if error else {}
         )
         self.announce()
         otlp.begin_exit(EXIT_WAIT_S)
         self.flush(EXIT_WAIT_S)
-        pump.stop()
+        worker.stop()
         self.recorder.retire()
 
     def close(self) -> None:
         self.finish()
         otlp.cancel_exit()
-        take_seat(False)
+        identity.tell_children(is_rank=False)
         self.recorder.retire()
         wait_counters.on_first_use.clear()
         atexit.unregister(self._at_exit)
@@ -92,10 +104,10 @@ class Runtime:
 
     def speak_for(self, rank: Identity, exit_code: int) -> None:
         """In the launcher's agent: write the exit of a rank that could not write its own."""
-        if self.session.sets_up_sdk:
-            sdk.set_up(self.session.settings)
-        writer = SpanWriter(self.session.tracer_provider)
-        traces = Traces(Recorder(self.session.settings, rank), writer)
+        if self.options.sets_up_sdk:
+            sdk.set_up(self.options.settings)
+        writer = SpanWriter(self.options.tracer_provider, self.options.clock)
+        traces = Processor(Recorder(self.options.settings, rank, self.options.clock), writer).traces
         traces.exit(Failure("exit", f"exit code {exit_code}"), {names.EXIT_CODE: exit_code})
         writer.read_clock()
         writer.write(traces.outbox.popleft())
@@ -103,24 +115,28 @@ class Runtime:
 
     def announce(self) -> None:
         """Once the run id is final, rank 0 says where to look."""
-        identity = self.recorder.identity
-        if not self._announced and self._pump is not None:
+        own = self.recorder.identity
+        if not self._announced and self._worker is not None:
             self._announced = True
-            if identity.rank == 0 and (
-                line := sdk.describe(self._pump.writer.provider, identity.run_id)
-            ):
+            if own.rank == 0 and (line := sdk.describe(self._worker.writer.provider, own.run_id)):
                 print(line, file=sys.stderr, flush=True)
 
     def _begin(self, *, after_fork: bool) -> None:
         guard.reset()
         wait_counters.reset(after_fork=after_fork)
-        settings = self.session.settings
-        self.recorder = Recorder(settings, Identity.from_environment(settings.run_id))
+        settings = self.options.settings
+        recorder = Recorder(
+            settings, identity.from_environment(settings.run_id), self.options.clock
+        )
+        self.recorder, self.threads = recorder, Threads(recorder)
+        self.communication = Communication(recorder, self.threads)
+        self.graphs = Graphs(recorder, self.threads, self.communication)
+        self.loop = Loop(recorder, self.threads, self.graphs)
         self.recorder.on_wake = self._wake
         self.recorder.on_run_known = guarded(self.announce)
-        self._pump: Pump | None = None
+        self._worker: Worker | None = None
         self._pid = os.getpid()
-        self._is_helper = helps_a_rank()
+        self._is_helper = identity.helps_a_rank()
         self._announced = False
         wait_counters.on_first_use[:] = [self.recorder.wake]
 
@@ -129,14 +145,14 @@ class Runtime:
         if self._is_helper or self.never_wakes():
             self.recorder.retire()
             return
-        session = self.session
-        if session.sets_up_sdk:
-            sdk.set_up(session.settings)
+        options = self.options
+        if options.sets_up_sdk:
+            sdk.set_up(options.settings)
         sdk.wake()
-        self._pump = Pump(
-            self.recorder, session.tracer_provider, session.meter_provider, sdk.metrics_interval()
+        self._worker = Worker(
+            self.recorder, options.tracer_provider, options.meter_provider, sdk.metrics_interval()
         )
-        self._pump.start()
+        self._worker.start()
         # Registered late, so that it runs before the providers' own shutdown.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -145,8 +161,16 @@ class Runtime:
         if self._on_gc not in gc.callbacks:
             gc.callbacks.append(self._on_gc)
             self.patches.on_undo(lambda: gc.callbacks.remove(self._on_gc))
-            self._follow(self._pump.writer.provider)
-            self._follow(session.meter_provider or metrics.get_meter_provider())
+            self._follow(self._worker.writer.provider)
+            self._follow(options.meter_provider or metrics.get_meter_provider())
+
+    def _read_last_marks(self, patience: float) -> None:
+        """The job is over, and its last steps may still be running. This polls, and never blocks."""
+        device, deadline = self.recorder.device, time.monotonic() + patience
+        device.read()
+        while device.is_behind and time.monotonic() < deadline:
+            time.sleep(0.01)
+            device.read()
 
     def _follow(self, provider: trace.TracerProvider | metrics.MeterProvider) -> None:
         """Hand over what we hold before the user flushes or shuts down their provider."""
@@ -167,8 +191,8 @@ class Runtime:
 
     @guarded
     def _hand_over(self) -> None:
-        if self._pump is not None and not self._pump.reducer.exited:
-            self._pump.drain(EXIT_WAIT_S, metrics_too=False)
+        if self._worker is not None and not self._worker.processor.exited:
+            self._worker.drain(EXIT_WAIT_S, metrics_too=False)
 
     @guarded
     def _at_exit(self) -> None:
@@ -185,8 +209,8 @@ class Runtime:
 
     @guarded
     def _on_gc(self, phase: str, info: object) -> None:
-        now = perf_counter()
+        now = self.options.clock.now()
         if phase == "start":
             self._gc_began = now
         elif now - self._gc_began >= _SHORTEST_GC_S and self.recorder.awake:
-            self.recorder.add(Pause("gc", self._gc_began, now))
+            self.recorder.add(Spent("gc", "gc", self._gc_began, now, _ANY_THREAD))

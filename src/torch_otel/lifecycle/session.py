@@ -7,26 +7,19 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch_otel.capture.guard import guarded
-from torch_otel.model import settings
+from torch_otel.lifecycle.options import Options
 
 if TYPE_CHECKING:
-    from opentelemetry.metrics import MeterProvider
-    from opentelemetry.trace import TracerProvider
-
     from torch_otel.lifecycle.runtime import Runtime
 
 
 class Session:
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        keywords = dict(options)
-        self.tracer_provider: TracerProvider | None = keywords.pop("tracer_provider", None)
-        self.meter_provider: MeterProvider | None = keywords.pop("meter_provider", None)
-        keywords.pop("logger_provider", None)  # distros pass it to every instrumentor
-        self.settings = settings.load(keywords)
-        self.sets_up_sdk = False
-        self.inherited: dict[str, Any] | None = None
-        """The keywords of `instrument()`, for the processes that this one spawns."""
-        self.users: set[object] = set()
+    """Lasts from the first instrumentor's start to the last one's stop. Any thread may read it."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.users: list[Any] = []
+        """The instrumentors, in the order that they started."""
         self.started: Runtime | None = None
 
     @property
@@ -34,7 +27,7 @@ class Session:
         if self.started is None:
             from torch_otel.lifecycle.runtime import Runtime
 
-            self.started = Runtime(self)
+            self.started = Runtime(self.options)
         return self.started
 
 
@@ -44,22 +37,22 @@ current: Session | None = None
 def join(user: object, options: Mapping[str, Any]) -> Session:
     """The first to join decides the settings and providers."""
     global current
-    candidate = Session(options)
+    candidate = Session(Options(options))
     current = current or candidate
-    current.users.add(user)
+    current.users.append(user)
     return current
 
 
 def finish_if_last(users: set[object]) -> None:
     """Export while every source is still attached."""
-    if current and current.started and current.users <= users:
+    if current and current.started and users.issuperset(current.users):
         current.started.finish()
 
 
 def leave(user: object) -> None:
     global current
     if current is not None:
-        current.users.discard(user)
+        current.users = [each for each in current.users if each is not user]
         if not current.users:
             ended, current = current, None
             if ended.started:

@@ -19,6 +19,7 @@ NEW_GROUP = "new_group"
 DDP_INIT = "ddp.init"
 CHECKPOINT_SAVE = "checkpoint.save"
 CHECKPOINT_LOAD = "checkpoint.load"
+GRAPH_REPLAY = "cuda_graph.replay"
 PLAN = "torchrec.plan"
 PLAN_WAIT = "torchrec.plan.wait"
 ESTIMATE = "torchrec.estimate"
@@ -27,6 +28,8 @@ MODEL_PARALLEL_INIT = "torchrec.model_parallel.init"
 TABLE_EVENT = "torchrec.table"
 
 PHASES = ("data", "forward", "backward", "optimizer")
+GRAPH_PHASE = "graph"
+"""A replay of a CUDA graph that holds a backward pass, whose phases can't be told apart."""
 CAUSES = (*PHASES, "gc", "other")
 """What a rank's own time in a step divides into."""
 
@@ -62,12 +65,16 @@ STEP_GAP = "pytorch.step.gap.duration"
 STEP_GC = "pytorch.step.gc.duration"
 STEP_COMMUNICATION = "pytorch.step.communication.duration"
 STEP_EXPOSED = "pytorch.step.communication.exposed.duration"
+STEP_DEVICE_IDLE = "pytorch.step.device.idle.duration"
+STEP_UNMEASURED = "pytorch.step.unmeasured"
 STEP_ITEMS = "pytorch.step.items."
 STEP_THROUGHPUT = "pytorch.step.throughput."
 HISTORY = "pytorch.history."
 HISTORY_COLUMNS = ("step", "duration", "gap", "exposed", *CAUSES)
 HISTORY_PAUSES = ("waiting", "checkpoint", "evaluation")
 """The columns for the rest of a step and its gap. With `CAUSES` they add up to both."""
+HISTORY_GRAPH = "pytorch.history.graph"
+HISTORY_DEVICE_IDLE = "pytorch.history.device_idle"
 HISTORY_GROUP = "pytorch.history.group"
 HISTORY_SEQUENCE = "pytorch.history.sequence"
 RUN_DURATION = "pytorch.run.duration"
@@ -96,6 +103,7 @@ SPARSE = "pytorch.collective.sparse"
 TIMING = "pytorch.collective.timing"
 ORIGIN = "pytorch.collective.origin"
 BUS_BANDWIDTH = "pytorch.collective.bus_bandwidth"
+TRANSFERS = ("send", "recv")
 PEER = "pytorch.collective.peer"
 ROOT = "pytorch.collective.root"
 DDP_BUCKET = "pytorch.ddp.bucket.index"
@@ -110,6 +118,8 @@ STALL_DURATION = "pytorch.stall.duration"
 STALL_GROUPS = "pytorch.stall.groups"
 STALL_IN_FLIGHT = "pytorch.stall.in_flight"
 STALL_HISTORY = "pytorch.stall.history"
+STALL_DEVICE = "pytorch.stall.device"
+STALL_AUTOGRAD_STACK = "pytorch.stall.autograd_stacktrace"
 STACK = "code.stacktrace"
 
 # TorchRec
@@ -136,6 +146,8 @@ def lane(rank: int) -> str:
 
 
 class Metric(NamedTuple):
+    """An instrument's definition. `kind` is histogram, counter, up-down counter or gauge."""
+
     name: str
     kind: str
     unit: str
@@ -189,6 +201,9 @@ COMMUNICATION_TIME = _metric(
 )
 EXPOSED_TIME = _metric(
     "pytorch.step.communication.exposed.time", "counter", "s", "Of that, time not behind compute"
+)
+DEVICE_IDLE_TIME = _metric(
+    "pytorch.step.device.idle.time", "counter", "s", "Time in which the device waited for the host"
 )
 ITEMS = _metric("pytorch.step.items", "counter", "{item}", "Items this rank processed")
 THROUGHPUT = _metric("pytorch.step.throughput", "gauge", "{item}/s", "Rate in the last step")

@@ -1,29 +1,34 @@
-"""The plain records that training threads hand to our thread. None holds a torch object.
+"""The immutable records that the job's threads hand to our thread. None holds a tensor or a frame.
 
-Times are `time.perf_counter()` seconds. An `end` of 0 means that the work is under way.
+Times are seconds on the host's clock. Work that takes time is two records, one as it begins and
+one that refers to it as it ends, so that a stall can show what is still under way.
 """
 
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from opentelemetry.trace import SpanContext
 
+from torch_otel.model.limits import MOST_TEXT
+from torch_otel.model.names import Metric
+
 Attributes = dict[str, Any]
-MOST_TEXT = 8192
+Kind = Literal["phase", "operation", "wait", "evaluation", "gc", "replay"]
 
 
 class Failure(NamedTuple):
+    """An exception as text. The exception itself would keep frames, and so tensors, alive."""
+
     type: str
     message: str
     stack: str = ""
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
-        """Text only: the exception itself would keep frames, and so tensors, alive."""
         kind = type(error)
         prefix = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
         try:
@@ -34,8 +39,19 @@ class Failure(NamedTuple):
         return cls(prefix + kind.__qualname__, message[:MOST_TEXT], stack[-MOST_TEXT:])
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
+class Thread:
+    """One of the job's threads. Compare with `is`: the system reuses a dead thread's id."""
+
+    id: int
+    name: str
+    is_main: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Group:
+    """A process group, as this rank knows it."""
+
     name: str
     """The same on all members, and never reused in an attempt."""
     label: str
@@ -43,124 +59,275 @@ class Group:
     ranks: Sequence[int]
     backend: str
     mesh_dimension: str | None = None
-    issued: int = 0
-    transfers: dict[tuple[str, int], int] = field(default_factory=dict)
-    """The last sequence number by direction and peer."""
+    device_timeout: float | None = None
+    """On a device backend: the seconds after which its watchdog aborts a rank that waits."""
     backlog: Callable[[], int | None] | None = None
-    """On a device backend: how many operations are enqueued and not complete, if it says."""
-
-    def next_transfer(self, direction: str, peer: int) -> int:
-        number = self.transfers[direction, peer] = self.transfers.get((direction, peer), 0) + 1
-        return number
+    """On a device backend: how many collectives are enqueued and not complete, if it says."""
 
 
-class Timed:
-    """Rarely set fields are class defaults, which cost the hot path nothing."""
-
-    name: str
-    start: float
-    end = 0.0
-    failure: Failure | None = None
-    parent: SpanContext | None = None
-    """The user's span that was active, for work outside declared steps."""
-    written = False
-    device_pending = False
-    device_span: tuple[float, float] | None = None
-
-    def bounds(self) -> tuple[float, float]:
-        return self.device_span or (self.start, self.end)
-
-
-class Collective(Timed):
-    sequence = 0
-    timing = "completion"
-    """`wait` and `launch` are provisional until the operation ends."""
-    origin = "other"
-    detail: tuple[str, Any] | None = None
-    peer: int | None = None
-    """The other end of a transfer, or the root, as a global rank."""
-    sparse = False
-    blocking = False
-    """Whether the caller does nothing else until it completes."""
-    awaited = False
-    outlived_untraced_step = False
-    device_backend = False
-
-    def __init__(self, name: str, group: Group, size: int, dtype: object, start: float) -> None:
-        self.name = name
-        self.group = group
-        self.size = size
-        self.dtype = dtype
-        self.start = start
-        self.end = 0.0
-
-    @property
-    def in_flight(self) -> bool:
-        """Work with no future counts only once it is waited for: it may have been abandoned."""
-        return not self.end and (self.timing == "completion" or self.awaited)
-
-
-class Phase(Timed):
-    def __init__(self, name: str, start: float, end: float = 0.0) -> None:
-        self.name = name
-        self.start = start
-        self.end = end
-
-
-class Operation(Timed):
-    """A rare piece of work with a span of its own: a constructor, a plan, a checkpoint."""
-
-    def __init__(self, name: str, start: float, attributes: Attributes) -> None:
-        self.name = name
-        self.start = start
-        self.attributes = attributes
-        self.events: list[tuple[str, Attributes]] = []
-        self.omitted_events_attribute: str | None = None
-        """The attribute that counts the events left out, the last ones first."""
-
-
-class Pause(Timed):
-    """The training thread waited for communication (`wait`), or ran `gc` or `evaluation`."""
-
-    def __init__(self, name: str, start: float, end: float) -> None:
-        self.name = name
-        self.start = start
-        self.end = end
-
-
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Epoch:
+    """One pass over the training data."""
+
     number: int
     start: float
     mode: str = "train"
-    end: float = 0.0
 
 
-class Step(Timed):
-    """Sent when a step ends. A second optimizer in the iteration sends the same number again."""
+class Memory(NamedTuple):
+    """Bytes by kind."""
 
-    name = "step"
-    epoch: Epoch | None = None
-    global_number: int | None = None
-    mode = "train"
-    inferred_samples = 0
-    joined = False
+    usage: dict[str, int]
+    limit: dict[str, int]
+
+
+# Communication
+
+
+class Request(NamedTuple):
+    """What a collective or a transfer asks for. A graph's replay asks for the same again."""
+
+    name: str
+    size: int
+    dtype: object = None
+    peer: int | None = None
+    """The other end of a transfer, or the root, as a global rank."""
+    origin: str = "other"
+    detail: tuple[str, Any] | None = None
+    """One more attribute, such as DDP's bucket."""
+    sparse: bool = False
+    on_device: bool = False
+    """It runs on a stream, and the host goes on without it."""
+
+
+class Issued(NamedTuple):
+    """A thread issued a collective or a transfer."""
+
+    request: Request
+    group: Group
+    sequence: int
+    time: float
+    thread: Thread
+    blocking: bool = False
+    """The thread, or on a device its compute stream, does nothing else until it completes."""
+    parent: SpanContext | None = None
+    """The user's span that was active, for work outside declared steps."""
+
+
+class Ended(NamedTuple):
+    """A call completed or failed, or on a device was handed to its stream. The first one counts."""
+
+    issued: Issued
+    time: float
+    timing: str = "completion"
+    failure: Failure | None = None
+
+
+class Unwatched(NamedTuple):
+    """The call has no future, so only the job's own wait will show its end."""
+
+    issued: Issued
+
+
+class Renumbered(NamedTuple):
+    """A receive from any source has found its peer, or the backend rejected a call."""
+
+    issued: Issued
+    sequence: int
+    peer: int | None
+
+
+class GroupGone(NamedTuple):
+    """The job has dropped the group."""
+
+    name: str
+
+
+# Other work
+
+
+class Began(NamedTuple):
+    """A thread began a phase, an operation with a span of its own, a wait or a graph's replay."""
+
+    kind: Kind
+    name: str
+    time: float
+    thread: Thread
+    attributes: Mapping[str, Any] | None = None
+    calls: Sequence[Issued] = ()
+    """Those that a wait is for, as far as is known, or that a replay holds."""
+    parent: SpanContext | None = None
+
+
+class Finished(NamedTuple):
+    """The end of what began. A phase that ends as it began is taken back."""
+
+    began: Began
+    time: float
+    failure: Failure | None = None
+    attributes: Mapping[str, Any] | None = None
+    events: Sequence[tuple[str, Attributes]] = ()
+    omitted_events_attribute: str | None = None
+    """The attribute that counts the events left out, the last ones first."""
+
+
+class Spent(NamedTuple):
+    """Work that was only recognized once it was over."""
+
+    kind: Kind
+    name: str
+    start: float
+    end: float
+    thread: Thread
+
+
+# Steps
+
+
+class Fetched(NamedTuple):
+    """The training thread waited for a batch that no step has claimed yet."""
+
+    start: float
+    end: float
+    thread: Thread
+    for_training: bool
+    trained_on_before: bool
+    """Whether an earlier step took a batch from the same pass over the loader."""
+
+
+class Alive(NamedTuple):
+    """A sign of life that leaves no other record."""
+
+    time: float
+    thread: Thread
+
+
+class Position(NamedTuple):
+    """Where the training thread stands. It holds until the next one, or a step's end."""
+
+    thread: Thread | None = None
+    number: int = 0
+    """Of the step under way, or the next."""
+    start: float | None = None
+    """None between steps."""
+    global_offset: int | None = None
+
+
+class StepEnded(NamedTuple):
+    """A step is over, unless a later record extends it."""
+
+    number: int
+    start: float
+    end: float
+    thread: Thread
+    key: object = None
+    """What an `Amendment` knows it by."""
+    extends: bool = False
+    """It is more of the last step, such as a second optimizer's share."""
+    provisional: bool = False
+    """It may yet prove to have been a warm-up, or a side thread's, and be withdrawn."""
+    mode: str = "train"
+    joined: bool = False
     """An iteration that this rank, out of data under `join()`, only shadowed."""
+    gap_is_work: bool = False
+    """With no loader or declared bounds, the next step starts where this one ends."""
+    on_device: bool = False
+    """An event marks each of its bounds and waits, so its times are the device's."""
+    global_offset: int | None = None
+    epoch: Epoch | None = None
+    inferred_samples: int = 0
+    items: Mapping[str, float] | None = None
+    attributes: Mapping[str, Any] | None = None
+    failure: Failure | None = None
 
-    def __init__(self, number: int, start: float, end: float) -> None:
-        self.number = number
-        self.start = start
-        self.end = end
-        self.items: dict[str, float] = {}
-        self.attributes: Attributes = {}
+
+class Amendment(NamedTuple):
+    """Items or attributes for a step, which may be under way or over."""
+
+    key: object
+    """None for the next step to end."""
+    items: Mapping[str, float] | None = None
+    attributes: Mapping[str, Any] | None = None
+    ended: StepEnded | None = None
+    """For items that came after their step's end."""
 
 
-class LateItems(Timed):
-    """Items that the user added just after their step had ended."""
+class Withdrawn(NamedTuple):
+    """The provisional steps were not the job's, and numbers start from 0 again."""
 
-    name = "items"
 
-    def __init__(self, step: Step, time: float, items: dict[str, float]) -> None:
-        self.step = step
-        self.start = self.end = time
-        self.items = items
+class EpochEnded(NamedTuple):
+    """No more steps will train on it."""
+
+    epoch: Epoch
+    time: float
+
+
+# The device
+
+
+class Reached(NamedTuple):
+    """When the device got to each of some marks. A mark is known by the host time that it was made."""
+
+    marks: Sequence[tuple[float, float]]
+    """On the compute stream, in order: the host's time and the device's."""
+    side_marks: Sequence[tuple[float, float]]
+    """The same on other streams."""
+    offset: float
+    """What to add to the device's times to place them on the host's clock."""
+
+
+class Probed(NamedTuple):
+    """The device's answer when a stalled rank asks where its compute stream stands."""
+
+    time: float
+    next_mark: float | None
+    """The first that it has not reached."""
+    busy: bool
+
+
+# The process
+
+
+class Measured(NamedTuple):
+    """A gauge's new value, or one more value for a histogram."""
+
+    metric: Metric
+    value: float
+    labels: Mapping[str, Any]
+
+
+class Facts(NamedTuple):
+    """What the setup span says of the process, such as versions."""
+
+    attributes: Mapping[str, Any]
+
+
+class LeftWorld(NamedTuple):
+    """The default process group was destroyed."""
+
+    time: float
+
+
+Record = (
+    Issued
+    | Ended
+    | Unwatched
+    | Renumbered
+    | GroupGone
+    | Began
+    | Finished
+    | Spent
+    | Fetched
+    | Alive
+    | Position
+    | StepEnded
+    | Amendment
+    | Withdrawn
+    | EpochEnded
+    | Reached
+    | Probed
+    | Measured
+    | Facts
+    | LeftWorld
+)

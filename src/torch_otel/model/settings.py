@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-
-from torch_otel.capture.guard import logger
 
 PREFIX = "OTEL_PYTHON_TORCH_"
 RUNNER_NOTES = "_TORCH_OTEL_RUNNER_NOTES"
 
 
 class Settings(NamedTuple):
+    """Fixed for the life of a session. docs/settings.md says what each one means."""
+
     trace_first: int = 20
     trace_every: int = 101
     trace_ranks: int = 64
@@ -28,6 +29,11 @@ class Settings(NamedTuple):
         """Whether step or interval `number` is due to be traced."""
         every = self.trace_every
         return number < self.trace_first or (every > 0 and number % every == 0)
+
+    def times_overlapped_calls(self, number: int) -> bool:
+        """Whether step `number` spends device events on calls that don't block compute."""
+        every = self.device_timing_every
+        return every > 0 and (number % every == 0 or self.schedules(number))
 
 
 class _Rule(NamedTuple):
@@ -71,7 +77,7 @@ def load(keywords: Mapping[str, object] | None = None) -> Settings:
             if (variable, text) not in _warned:
                 _warned.add((variable, text))
                 default = Settings._field_defaults[name]
-                logger.warning(
+                logging.getLogger("torch_otel").warning(
                     "%s=%r is not %s; using the default, %s", variable, text, rule.expected, default
                 )
     return Settings(**values)

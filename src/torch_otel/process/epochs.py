@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from torch_otel.capture import guard
 from torch_otel.model import names
+from torch_otel.model.clock import Clock
 from torch_otel.model.limits import RateLimit
 from torch_otel.model.records import Epoch
 from torch_otel.process import attributes
@@ -26,14 +28,26 @@ class _Running:
 
 
 class Epochs:
-    def __init__(self, traces: Traces, totals: Totals) -> None:
+    """Writes a span and a rate for each epoch, once its last step is in. Only our thread uses it."""
+
+    def __init__(self, traces: Traces, totals: Totals, clock: Clock) -> None:
         self._traces, self._totals = traces, totals
         self._running: _Running | None = None
-        self._limit = RateLimit(200, 1.0)  # `next(iter(loader))` makes an epoch of every step
+        self._limit = RateLimit(
+            clock, 200, 1.0
+        )  # `next(iter(loader))` makes an epoch of every step
+        self._ends: WeakKeyDictionary[Epoch, float] = WeakKeyDictionary()
 
     @property
     def current(self) -> Epoch | None:
         return self._running.epoch if self._running else None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._running is not None and self._running.epoch in self._ends
+
+    def note_end(self, epoch: Epoch, time: float) -> None:
+        self._ends.setdefault(epoch, time)
 
     def add_step(
         self, epoch: Epoch, end: float, items: dict[str, float], lane: tuple[int, int] | None
@@ -52,7 +66,7 @@ class Epochs:
         if running is None:
             return
         epoch, items = running.epoch, dict[str, float](running.items)
-        end = max(epoch.end, running.last_end)
+        end = max(self._ends.get(epoch, 0.0), running.last_end)
         self._totals.add_epoch(epoch.mode, items, end - epoch.start)
         if not self._limit.allows():
             guard.dropped["spans"] += 1

@@ -2,124 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch_otel.model import names
-from torch_otel.model.records import Collective, Operation, Pause, Phase, Timed
+from torch_otel.process.device_times import DeviceTimes
+from torch_otel.process.ledger import overlap, union
 from torch_otel.process.timeline import ClosedStep
-
-Span = tuple[float, float]
+from torch_otel.process.work import Collective
 
 
 @dataclass(slots=True)
 class Figures:
+    """One step's measurements, in seconds. On a device they are those of its compute stream."""
+
+    start: float
+    end: float
     duration: float
+    """From start to end, less any evaluation in between."""
     gap: float | None
     phases: dict[str, float]
+    """Each phase's whole length, with the waits inside it."""
     gc: float
     items: dict[str, float]
-    # The rest are None where some collective's duration is unknown.
+    on_device: bool
+    anchor: tuple[str, int]
+    """The group and sequence number of its last collective on its largest group."""
+    unmeasured: str | None = None
+    """Why the rest are None: waiting could not be told from work."""
     communication: float | None = None
     exposed: float | None = None
-    own: dict[str, float] | None = None
-    """The step and its gap by cause, less waiting for communication and for checkpoints."""
+    parts: dict[str, float] | None = None
+    """By activity. They add up to the time from the last step's end to this one's."""
+    device_idle: float | None = None
+
+    @property
+    def own(self) -> float | None:
+        """The step and its gap, less waiting, checkpoints and evaluation."""
+        if self.parts is None:
+            return None
+        return sum(s for activity, s in self.parts.items() if activity not in names.HISTORY_PAUSES)
 
 
-def measure(closed: ClosedStep, previous_end: float | None) -> Figures:
-    start, end = closed.bounds()
-    since = start if previous_end is None else min(previous_end, start)
-    phases: list[Phase] = []
-    collectives: list[Collective] = []
-    pauses: dict[str, list[Span]] = {"gc": [], "wait": [], "evaluation": [], "checkpoint": []}
-    for record in (*closed.before, *closed.records):
-        if type(record) is Collective:
-            collectives.append(record)
-        elif not record.end:
-            continue
-        elif type(record) is Pause:
-            pauses[record.name].append(record.bounds())
-        elif type(record) is Phase and record.start >= closed.step.start:
-            phases.append(record)
-        elif type(record) is Operation and record.name.startswith("checkpoint"):
-            pauses["checkpoint"].append(record.bounds())
+def measure(step: ClosedStep, previous_end: float | None, device: DeviceTimes) -> Figures:
+    """`previous_end` is a host time. This uses up the step's ledger."""
+    on_device = step.on_device and device.reached >= step.end
+    ledger, own_calls = step.ledger, list[Collective]()
+    for work in step.work:
+        if work.thread is step.thread or work.kind == "gc":  # a collection stops every thread
+            ledger.add(work)
+            if isinstance(work, Collective):
+                own_calls.append(work)
+    host_since = step.start if previous_end is None else min(previous_end, step.start)
+    since, start, end = host_since, step.start, step.end
+    if on_device:
+        since, start, end = map(device.place, (since, start, end))
+        ledger.place(device.place)
+        for call in own_calls:
+            device.place_work(call)
 
-    totals: dict[str, float] = {}
-    for phase in phases:
-        if (length := _length(phase)) > 0:
-            totals[phase.name] = totals.get(phase.name, 0.0) + length
-    inferred = {"samples": closed.step.inferred_samples} if closed.step.inferred_samples else {}
+    def in_step(activity: str) -> float:
+        spans = ledger.activities.get(activity)
+        return overlap(union(spans), start, end) if spans else 0.0
+
+    phases = {name: overlap(spans, start, end) for name, spans in ledger.phases.items()}
     figures = Figures(
-        duration=end - start - overlap(pauses["evaluation"], start, end),
+        start,
+        end,
+        duration=end - start - in_step("evaluation"),
         gap=None if previous_end is None else start - since,
-        phases=totals,
-        gc=overlap(pauses["gc"], start, end),
-        items={**inferred, **closed.step.items},
+        phases={
+            name: seconds
+            for name, seconds in phases.items()
+            if seconds > 0 or (on_device and ledger.phases[name][-1][1] >= start)
+        },
+        gc=in_step("gc"),
+        items=step.all_items(),
+        on_device=on_device,
+        anchor=_anchor(own_calls),
+        unmeasured=ledger.unmeasured,
     )
-    if closed.shed or any(c.timing == "launch" and c.device_backend for c in collectives):
+    # Packed waits keep their lengths on the host, and not the marks that the device's come from.
+    if ledger.compacted if on_device else ledger.has_device_calls:
+        figures.unmeasured = figures.unmeasured or "no_device_timing"
+    if figures.unmeasured:
         return figures
 
-    timed = [c for c in collectives if c.end and c.timing != "launch"]
-    busy = union([c.device_span or (c.start, c.end) for c in timed])
-    blocked = busy  # the common case, and much the cheapest: every collective blocks its caller
-    if pauses["wait"] or not all(c.blocking for c in timed):
-        waits = [c.bounds() for c in timed if c.blocking]
-        blocked = union(waits + pauses["wait"] + _gradient_waits(phases, timed))
-    figures.communication = overlap(busy, start, end)
-    figures.exposed = min(overlap(blocked, start, end), figures.communication)
-
-    set_aside = pauses["checkpoint"] + pauses["evaluation"]
-    idle = union(blocked + set_aside) if set_aside else blocked
-    excluded = union(idle + pauses["gc"]) if pauses["gc"] else idle
-    own = dict.fromkeys(names.CAUSES, 0.0)
-    for phase in phases:
-        own[phase.name] += _length(phase) - overlap(excluded, *phase.bounds())
-    working = end - since - overlap(excluded, since, end)
-    own["other"] = max(0.0, working - sum(own.values()))
-    own["gc"] = end - since - overlap(idle, since, end) - working if pauses["gc"] else 0.0
-    figures.own = own
+    waits = union(ledger.activities["waiting"])
+    in_flight = ledger.in_flight + [c.bounds() for c in own_calls if on_device and c.device_seconds]
+    figures.exposed = overlap(waits, start, end)
+    figures.communication = overlap(union(waits + in_flight), start, end)
+    if ledger.compacted:  # the two kinds were packed apart, and no longer line up
+        figures.communication = max(overlap(union(in_flight), start, end), figures.exposed)
+    figures.parts = ledger.divide(since, start, end)
+    if on_device:
+        idle = union(waits + device.starved(host_since, step.end))
+        figures.device_idle = max(overlap(idle, since, end) - overlap(waits, since, end), 0.0)
     return figures
 
 
-def union(spans: list[Span]) -> list[Span]:
-    merged: list[Span] = []
-    reach = float("-inf")
-    for span in sorted(spans):
-        if span[0] > reach:
-            merged.append(span)
-            reach = span[1]
-        elif span[1] > reach:
-            reach = span[1]
-            merged[-1] = (merged[-1][0], reach)
-    return merged
-
-
-def overlap(disjoint: Iterable[Span], start: float, end: float) -> float:
-    return sum(
-        [
-            (b if b < end else end) - (a if a > start else start)
-            for a, b in disjoint
-            if a < end and b > start
-        ],
-        0.0,
-    )
-
-
-def _length(record: Timed) -> float:
-    start, end = record.bounds()
-    return end - start
-
-
-def _gradient_waits(phases: list[Phase], collectives: list[Collective]) -> list[Span]:
-    """DDP waits in C++, out of sight: from when it issues its last bucket until all are done."""
-    waits = []
-    for phase in phases:
-        if phase.name == "backward":
-            buckets = [
-                c.bounds()
-                for c in collectives
-                if c.origin == "ddp" and phase.start <= c.start <= phase.end
-            ]
-            if buckets:
-                waits.append((max(start for start, _ in buckets), max(end for _, end in buckets)))
-    return waits
+def _anchor(calls: list[Collective]) -> tuple[str, int]:
+    best, size = None, 1
+    for call in reversed(calls):
+        if len(call.group.ranks) > size and call.sequence and not call.is_transfer:
+            best, size = call, len(call.group.ranks)
+    return (best.group.name, best.sequence) if best else ("", 0)

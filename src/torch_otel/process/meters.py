@@ -22,7 +22,10 @@ from torch_otel.version import __version__
 
 
 class Meters:
-    """An observable instrument can't be removed, so each provider has one set, with a source."""
+    """An observable instrument can't be removed, so each provider has one set, with a source.
+
+    Our thread records the histograms, and the SDK's reader calls for the rest from its own.
+    """
 
     def __init__(self, provider: MeterProvider) -> None:
         self._source: Callable[[], Iterable[Point]] = tuple
@@ -36,6 +39,7 @@ class Meters:
             "up-down counter": meter.create_observable_up_down_counter,
             "gauge": meter.create_observable_gauge,
         }
+        self._meter = meter
         self._first = next(metric for metric in names.METRICS if metric.kind in observable)
         for metric in names.METRICS:
             name, kind, unit, description, buckets = metric
@@ -51,6 +55,14 @@ class Meters:
         """The counters of an earlier `instrument()` keep their last values, as its histograms do."""
         self._earlier.append([point for point in self._source() if point[0].kind == "counter"])
         self._source = source
+
+    def define_gauge(self, metric: Metric) -> None:
+        """A third party's. Never call this during a collection, when the SDK holds its lock."""
+        if metric not in self._instruments:
+            callbacks = [functools.partial(self._observe, metric)]
+            self._instruments[metric] = self._meter.create_observable_gauge(
+                metric.name, callbacks, metric.unit, metric.description
+            )
 
     def record(self, metric: Metric, values: Sequence[float], attributes: Attributes) -> None:
         sdk_internals.record_many(self._instruments[metric], values, attributes)

@@ -1,23 +1,28 @@
-"""Every use of the OpenTelemetry SDK's private parts. They hold for 1.42 to 1.46.
+"""Every use of OpenTelemetry's private parts. They hold for the SDK's 1.42 to 1.46.
 
-Each has a fallback, so a change in the SDK costs speed or a safeguard and nothing else.
+On any other version, what has a public equivalent uses that. The rest have none, and are looked
+up with a default, so a change in the SDK costs a safeguard and nothing else.
 """
 
 from __future__ import annotations
 
+import copy
 import logging
 import random
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from opentelemetry import context, metrics
 from opentelemetry.context import Context
 from opentelemetry.metrics import Histogram
+from opentelemetry.sdk import version
 
 from torch_otel.capture import guard
 from torch_otel.capture.patches import Patches
 from torch_otel.model.records import Attributes
 
+_KNOWN_VERSIONS = tuple(f"1.{minor}." for minor in range(42, 47))
 _NO_SPAN = Context({"torch_otel": None})  # an empty one would be replaced by the current one
 _EXPORTER_MODULES = (
     "opentelemetry.exporter.otlp.common.http",
@@ -27,10 +32,14 @@ _EXPORTER_MODULES = (
 )
 
 
+def is_known_version() -> bool:
+    return version.__version__.startswith(_KNOWN_VERSIONS)
+
+
 def record_many(histogram: Histogram, values: Sequence[float], attributes: Attributes) -> None:
     """`record` for each value. Nine tenths of that call is finding the series, so find it once."""
     histogram.record(values[0], attributes, _NO_SPAN)
-    series = _find_series(histogram, attributes) if len(values) > 1 else None
+    series = _find_series(histogram, attributes) if len(values) > 1 and is_known_version() else None
     if series is None:
         for value in values[1:]:
             histogram.record(value, attributes, _NO_SPAN)
@@ -70,6 +79,36 @@ def forget_points(instruments: Iterable[Any]) -> None:
         consumer = getattr(real, "_measurement_consumer", None)
         for storage in getattr(consumer, "_reader_storages", {}).values():
             getattr(storage, "_instrument_view_instrument_matches", {}).pop(real, None)
+
+
+def tracer_with(tracer: Any, **parts: object) -> Any:
+    """A copy of an SDK tracer with another `id_generator` or `sampler`. Others come back as is."""
+    if not all(hasattr(tracer, name) for name in parts):
+        return tracer
+    changed = copy.copy(tracer)
+    vars(changed).update(parts)
+    return changed
+
+
+def sampler_of(tracer: Any) -> Any:
+    return getattr(tracer, "sampler", None)
+
+
+def has_meter_provider() -> bool:
+    """Whether someone has set the global one. The API's stand-in has no public name."""
+    return not type(metrics.get_meter_provider()).__name__.endswith("ProxyMeterProvider")
+
+
+def preferences(exporter: object) -> tuple[Any, Any]:
+    """A metric exporter's temporality and aggregation. None is the SDK's default."""
+    temporality = getattr(exporter, "_preferred_temporality", None)
+    return temporality, getattr(exporter, "_preferred_aggregation", None)
+
+
+def suppress_instrumentation() -> None:
+    """For the rest of this thread's life, so that our exports aren't themselves traced."""
+    key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
+    context.attach(context.set_value(key, True))
 
 
 def event_limit(tracer: Any) -> int:

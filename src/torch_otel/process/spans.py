@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import random
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +13,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from torch_otel.model import names
+from torch_otel.model.clock import Clock
 from torch_otel.model.records import Attributes, Failure
 from torch_otel.process import sdk_internals
 from torch_otel.version import __version__
@@ -25,6 +24,8 @@ MOST_EVENTS = 100
 
 @dataclass(slots=True)
 class Planned:
+    """A span that is ready to write. Its times are on the host's clock."""
+
     name: str
     trace_id: int
     span_id: int
@@ -57,8 +58,10 @@ class _PlannedIds(IdGenerator):
 
 
 class SpanWriter:
-    def __init__(self, provider: trace.TracerProvider | None) -> None:
-        self._provider = provider
+    """Only our thread writes with it. The training thread may ask what the sampler says."""
+
+    def __init__(self, provider: trace.TracerProvider | None, clock: Clock) -> None:
+        self._provider, self._clock = provider, clock
         self._ids = _PlannedIds()
         self._random = random.Random()
         self._tracers: tuple[Any, Any] | None = None
@@ -74,15 +77,14 @@ class SpanWriter:
     def samples(self, trace_id: int, name: str, attributes: Attributes) -> bool:
         """What the user's sampler says of a root."""
         tracer = self._resolve()[0]
-        if not hasattr(tracer, "sampler"):
+        if (sampler := sdk_internals.sampler_of(tracer)) is None:
             return not isinstance(tracer, trace.NoOpTracer | trace.ProxyTracer)
-        return _samples(tracer.sampler, trace_id, name, attributes)
+        return _samples(sampler, trace_id, name, attributes)
 
     def read_clock(self) -> None:
         """Follow the wall clock when it is set, but not the jitter of reading it."""
-        epoch_ns = time.time_ns() - time.perf_counter_ns()
-        if abs(epoch_ns - self._epoch_ns) > 20_000_000:
-            self._epoch_ns = time.time_ns() - time.perf_counter_ns()
+        if abs(self._read_epoch() - self._epoch_ns) > 20_000_000:
+            self._epoch_ns = self._read_epoch()
 
     def write(self, plan: Planned) -> None:
         tracer = self._resolve()[plan.forced]
@@ -123,6 +125,9 @@ class SpanWriter:
             span.add_event("exception", exception, end)
         span.end(end)
 
+    def _read_epoch(self) -> int:
+        return self._clock.wall_ns() - int(self._clock.now() * 1e9)
+
     def _wall(self, seconds: float) -> int:
         return self._epoch_ns + int(seconds * 1e9)
 
@@ -133,14 +138,11 @@ class SpanWriter:
         tracer: Any = self.provider.get_tracer(names.SCOPE, __version__)
         if isinstance(tracer, trace.ProxyTracer):
             return tracer, tracer
-        forcing = tracer
-        if hasattr(tracer, "id_generator"):
-            tracer = copy.copy(tracer)
-            tracer.id_generator = self._ids
-            forcing = copy.copy(tracer)
-            # Ratio samplers accept one end of the id range or the other.
-            if any(_samples(tracer.sampler, id_, names.STEP, {}) for id_ in (1, 2**128 - 1)):
-                forcing.sampler = ALWAYS_ON
+        forcing = tracer = sdk_internals.tracer_with(tracer, id_generator=self._ids)
+        sampler = sdk_internals.sampler_of(tracer)
+        # Ratio samplers accept one end of the id range or the other.
+        if sampler and any(_samples(sampler, id_, names.STEP, {}) for id_ in (1, 2**128 - 1)):
+            forcing = sdk_internals.tracer_with(tracer, sampler=ALWAYS_ON)
         self._tracers = tracer, forcing
         return self._tracers
 

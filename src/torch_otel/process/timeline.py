@@ -1,132 +1,194 @@
-"""Cuts the stream of records into steps and the work outside them. Only the pump calls this."""
+"""Cuts a rank's work into steps and what lies outside them."""
 
 from __future__ import annotations
 
 import heapq
-from collections import deque
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Mapping
 
 from torch_otel.capture import guard
-from torch_otel.model.records import Collective, LateItems, Operation, Pause, Phase, Step, Timed
+from torch_otel.model.records import Amendment, StepEnded, Thread
+from torch_otel.process.ledger import Ledger
+from torch_otel.process.work import Work
 
 HOLD_S = 2.0
 """How long finished work waits for what may still belong with it."""
-DEVICE_HOLD_S = 30.0
+_PROVISIONAL_SPELL_S = 3.0
+_PROVISIONAL_HOLD_S = 30.0
 _MOST_OPEN = 8192
 _KEPT_WHEN_SHEDDING = 1024
 _MOST_HELD = 4096
+_SHOWN = ("collective", "operation", "replay")
 
 
-@dataclass(slots=True)
 class ClosedStep:
-    step: Step
-    records: list[Timed]
-    before: list[Timed]
-    """The records of the gap before it."""
-    shed: int
-    last_part: Step
+    """A step that has ended, with its work. It grows until it is taken, if records extend it."""
 
-    def bounds(self) -> tuple[float, float]:
-        return self.step.bounds()[0], self.last_part.bounds()[1]
+    def __init__(self, first: StepEnded, work: list[Work], ledger: Ledger, shed: int) -> None:
+        self.first, self.work, self.shed = first, work, shed
+        self.ledger = ledger
+        """Of the gap before it, and of the work that was shed."""
+        self.number, self.thread = first.number, first.thread
+        self.start, self.end, self.on_device = first.start, first.end, first.on_device
+        self.keys = {first.key}
+        self.inferred_samples = first.inferred_samples
+        self.items, self.attributes = dict(first.items or {}), dict(first.attributes or {})
+
+    def amend(
+        self, items: Mapping[str, float] | None, attributes: Mapping[str, object] | None
+    ) -> None:
+        for unit, count in (items or {}).items():
+            self.items[unit] = self.items.get(unit, 0) + count
+        self.attributes.update(attributes or {})
+
+    def all_items(self) -> dict[str, float]:
+        inferred = {"samples": self.inferred_samples} if self.inferred_samples else {}
+        return {**inferred, **self.items}
 
 
 class Timeline:
+    """Holds work until it is known which step it belongs to. Only our thread uses it.
+
+    Its memory is bounded. Work that it sheds loses its span, and still counts in its step's figures.
+    """
+
     def __init__(self) -> None:
-        self.open: list[Timed] = []
+        self.open: list[Work] = []
         """Since the last step's end: the next step's, or outside any."""
-        self.outside: list[Timed] = []
+        self.outside: list[Work] = []
         self.held: deque[ClosedStep] = deque()
-        self.next_number = 0
-        self._shed = 0
-        self._released: list[Timed] = []
+        self.last: StepEnded | None = None
+        self._ledger, self._shed = Ledger(), 0
+        self._early_items: Counter[str] = Counter()
+        """What threads that don't train have added to the step under way."""
         self._hold = HOLD_S
         self._last_duration = 0.0
 
-    def add_step(self, step: Step) -> None:
-        if step.number < self.next_number:
-            self._extend(step)
+    def add_step(self, record: StepEnded) -> None:
+        self.last = record
+        if record.extends:
+            self._extend(record)
             return
-        before = [r for r in self.open if r.start < step.start]
-        during = [r for r in self.open if r.start >= step.start] if before else self.open
-        self._put_outside(before)
-        self.held.append(ClosedStep(step, during, self._released + before, self._shed, step))
-        self.open, self._released, self._shed = [], [], 0
-        self.next_number = step.number + 1
-        self._last_duration = step.end - step.start
+        before = [work for work in self.open if work.start < record.start]
+        during = [work for work in self.open if work.start >= record.start] if before else self.open
+        self._put_outside(before, record.thread)
+        step = ClosedStep(record, during, self._ledger, self._shed)
+        self.held.append(step)
+        self.open, self._ledger, self._shed = [], Ledger(), 0
+        self._last_duration = record.end - record.start
+        if self._early_items:
+            step.amend(self._early_items, None)
+            self._early_items = Counter()
 
-    def add_items(self, late: LateItems) -> bool:
-        if not self.held or self.held[-1].step.number != late.step.number:
-            return False
-        totals = self.held[-1].step.items
-        for unit, count in late.items.items():
-            totals[unit] = totals.get(unit, 0) + count
-        return True
+    def amend(self, record: Amendment) -> bool:
+        """False if the step has been exported."""
+        if record.key is None:
+            self._early_items.update(record.items)
+            return True
+        for step in reversed(self.held):
+            if record.key in step.keys:
+                step.amend(record.items, record.attributes)
+                return True
+        return False
 
-    def ready_steps(self, now: float, *, everything: bool) -> list[ClosedStep]:
+    def withdraw(self) -> None:
+        for step in self.held:
+            self.outside += [work for work in step.work if work.kind in _SHOWN]
+        self.held.clear()
+        self.last = None
+
+    def ready_steps(self, now: float, reached: float, *, everything: bool) -> list[ClosedStep]:
+        """`reached` is how far the device has got. Only `everything` takes steps that are beyond it."""
         ready = []
-        while self.held and (everything or self._is_ready(self.held[0], now)):
+        while self.held and (everything or self._is_ready(self.held[0], now, reached)):
             ready.append(self.held.popleft())
         return ready
 
-    def release(self, now: float, step_start: float | None, *, everything: bool) -> None:
+    def finished_steps(self, reached: float) -> list[ClosedStep]:
+        """All that the device is through with, without waiting for what may still belong to them."""
+        ready = []
+        while self.held and not _awaits_device(self.held[0], reached):
+            ready.append(self.held.popleft())
+        return ready
+
+    def release(
+        self, now: float, step_start: float | None, thread: Thread | None, *, everything: bool
+    ) -> None:
         """Move out what can no longer be part of the next step, and bound what can."""
         if step_start is None:
             # Nothing shows a step yet, but a plain model's forward pass would look just like this.
             step_start = now if everything else now - max(self._hold, 2 * self._last_duration)
         if self.open and self.open[0].start < step_start:
-            leaving = [r for r in self.open if r.start < step_start and r.end]
-            self.open = [r for r in self.open if r.start >= step_start or not r.end]
-            self._put_outside(leaving)
-            self._released = (self._released + leaving)[-_MOST_OPEN:]
+            leaving = [work for work in self.open if work.start < step_start and work.end]
+            self.open = [work for work in self.open if work.start >= step_start or not work.end]
+            self._put_outside(leaving, thread)
         if len(self.open) > _MOST_OPEN:
-            self._shed_short_records()
+            self._shed_short_work(thread)
+        self._ledger.bound()
 
-    def take_outside(self, *, unfinished_too: bool = False) -> list[Timed]:
-        taken = [r for r in self.outside if unfinished_too or (r.end and not r.device_pending)]
-        gone = set(taken)
-        self.outside = [r for r in self.outside if r not in gone]
-        if (excess := len(self.outside) - _MOST_OPEN) > 0:
+    def take_outside(self, reached: float, *, unfinished_too: bool = False) -> list[Work]:
+        """`reached` holds back the calls whose device time is still to come."""
+        taken, kept = list[Work](), list[Work]()
+        for work in self.outside:
+            pending = getattr(work, "timing", None) == "device" and work.end > reached
+            (taken if unfinished_too or (work.end and not pending) else kept).append(work)
+        if (excess := len(kept) - _MOST_OPEN) > 0:
             guard.dropped["records"] += excess
-            del self.outside[:excess]
+        self.outside = kept[-_MOST_OPEN:]
         return taken
 
-    def _put_outside(self, records: list[Timed]) -> None:
-        self.outside += [r for r in records if isinstance(r, Collective | Operation)]
+    def _put_outside(self, leaving: list[Work], thread: Thread | None) -> None:
+        self._account(leaving, thread)
+        self.outside += [work for work in leaving if work.kind in _SHOWN]
 
-    def _extend(self, part: Step) -> None:
+    def _account(self, leaving: list[Work], thread: Thread | None) -> None:
+        for work in leaving:
+            if work.thread is thread or work.kind == "gc":
+                self._ledger.add(work)
+
+    def _extend(self, part: StepEnded) -> None:
         if self.held:
-            closed = self.held[-1]
-            self._hold = max(self._hold, 2 * (part.end - closed.last_part.end))
-            closed.records += self.open
-            closed.last_part = part
-            closed.step.attributes.update(part.attributes)
-            self.add_items(LateItems(part, part.end, part.items))
-            closed.step.inferred_samples += part.inferred_samples
-        else:
+            step = self.held[-1]
+            self._hold = max(self._hold, 2 * (part.end - step.end))
+            step.work += [work for work in self.open if work.start < part.end]
+            step.ledger.merge(self._ledger)
+            step.end, step.on_device = part.end, step.on_device and part.on_device
+            step.shed += self._shed
+            step.keys.add(part.key)
+            step.amend(part.items, part.attributes)
+            step.inferred_samples += part.inferred_samples
+            self.open = [work for work in self.open if work.start >= part.end]
+            self._ledger, self._shed = Ledger(), 0
+        else:  # it came too late, and is part of the gap. The next will be waited for.
             self._hold = max(self._hold, 2 * (part.end - part.start))
-            self._put_outside(self.open)
-        self.open = []
+            self._put_outside(self.open, part.thread)
+            self.open = []
 
-    def _is_ready(self, closed: ClosedStep, now: float) -> bool:
-        age = now - closed.last_part.end
-        if closed.step.failure or len(self.held) > _MOST_HELD:
+    def _is_ready(self, step: ClosedStep, now: float, reached: float) -> bool:
+        age = now - step.end
+        if step.first.failure or len(self.held) > _MOST_HELD:
             return True
-        if closed.last_part.device_pending:
-            return age > DEVICE_HOLD_S
-        if age > self._hold:
-            return True
-        return len(self.held) > 1 and all(r.end and not r.device_pending for r in closed.records)
+        if _awaits_device(step, reached):
+            return False
+        if step.first.provisional and self.held[-1].first.provisional:
+            spell = self.held[-1].end - step.start
+            if spell < _PROVISIONAL_SPELL_S and age < _PROVISIONAL_HOLD_S:
+                return False
+        return age > self._hold or (len(self.held) > 1 and all(work.end for work in step.work))
 
-    def _shed_short_records(self) -> None:
-        sheddable = [
-            r
-            for r in self.open
-            if r.end and not r.failure and isinstance(r, Collective | Pause | Phase)
-        ]
-        longest = heapq.nlargest(_KEPT_WHEN_SHEDDING, sheddable, key=lambda r: r.end - r.start)
-        gone = set(sheddable).difference(longest)
-        self._shed += sum(not isinstance(r, Pause) for r in gone)
-        self.open = [r for r in self.open if r not in gone]
+    def _shed_short_work(self, thread: Thread | None) -> None:
+        sheddable = [w for w in self.open if w.end and not w.failure and w.kind != "operation"]
+        shown = (work for work in sheddable if work.kind in (*_SHOWN, "phase"))
+        kept = set(heapq.nlargest(_KEPT_WHEN_SHEDDING, shown, key=lambda w: w.end - w.start))
+        gone = [work for work in sheddable if work not in kept]
+        self._account(gone, thread)
+        self._shed += sum(work.kind in (*_SHOWN, "phase") for work in gone)
+        leaving = set(gone)
+        self.open = [work for work in self.open if work not in leaving]
         if (excess := len(self.open) - _MOST_OPEN) > 0:  # failed or never finished, by the thousand
             self._shed += excess
             del self.open[:excess]
+
+
+def _awaits_device(step: ClosedStep, reached: float) -> bool:
+    return step.on_device and reached < step.end and not step.first.failure

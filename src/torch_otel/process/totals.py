@@ -1,4 +1,4 @@
-"""Running totals over every call and step, traced or not. Only the pump writes them."""
+"""Running totals over every call and step, traced or not."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ from typing import Any
 
 from torch_otel.capture import guard
 from torch_otel.model import names
+from torch_otel.model.limits import admit
 from torch_otel.model.names import Metric
-from torch_otel.model.records import Attributes, Collective
+from torch_otel.model.records import Attributes, Measured
 from torch_otel.process.figures import Figures
+from torch_otel.process.work import Collective
 
 Labels = tuple[tuple[str, Any], ...]
 Point = tuple[Metric, float, Attributes]
 
 MOST_GROUP_LABELS = 16
 _MOST_UNITS = 16
-_MOST_UNFINISHED = 20_000
+_MOST_PHASES = 12
+_MOST_GAUGES = 64
+_MOST_GAUGE_POINTS = 8
 
 
 @dataclass(slots=True)
@@ -32,8 +36,12 @@ class _Series:
 
 
 class Totals:
+    """Only our thread writes them. The SDK's reader may call `points` from its own."""
+
     def __init__(self) -> None:
-        self.unfinished: list[Collective] = []
+        self.measured: dict[Metric, dict[Labels, float]] = {}
+        """The gauges that instrumentors set."""
+        self._phases = {*names.PHASES, names.GRAPH_PHASE}
         self._series: dict[tuple[str, str, str], _Series] = {}
         self._group_labels: set[str] = set()
         self._units: set[str] = set()
@@ -42,34 +50,16 @@ class Totals:
         self._values: dict[tuple[Metric, Labels], list[float]] = defaultdict(list)
         self._busy: deque[float] = deque(maxlen=20)
 
-    def add_calls(self, calls: list[Collective]) -> None:
-        known = self._series.get
-        for call in calls:
-            series = known((call.name, call.group.label, call.origin)) or self._series_of(call)
-            series.calls += 1
-            series.size += call.size
-            if call.end and call.timing == "completion" and call.failure is None:
-                series.durations.append(call.end - call.start)
-            else:
-                self.unfinished.append(call)
+    def add_call(self, call: Collective) -> None:
+        series = self._series_of(call)
+        series.calls += 1
+        series.size += call.request.size
 
-    def settle(self) -> list[Collective]:
-        """Count the calls that have ended since they were added, and return them."""
-        ended, waiting = [], []
-        for call in self.unfinished:
-            if not call.end or call.device_pending:
-                waiting.append(call)
-                continue
-            ended.append(call)
-            if call.failure:
-                self._series_of(call).errors += 1
-            elif call.timing != "launch":
-                start, end = call.bounds()
-                self._series_of(call).durations.append(end - start)
-        if len(waiting) > _MOST_UNFINISHED:
-            guard.dropped["records"] += len(waiting) - _MOST_UNFINISHED
-        self.unfinished = waiting[-_MOST_UNFINISHED:]
-        return ended
+    def add_duration(self, call: Collective, seconds: float) -> None:
+        self._series_of(call).durations.append(seconds)
+
+    def add_error(self, call: Collective) -> None:
+        self._series_of(call).errors += 1
 
     def add_step(self, mode: str, figures: Figures) -> None:
         labels = _mode_labels(mode)
@@ -77,19 +67,34 @@ class Totals:
         if figures.gap is not None:
             self._values[names.GAP_DURATION, labels].append(figures.gap)
         for phase, seconds in figures.phases.items():
-            self._values[names.PHASE_DURATION, (*labels, (names.STEP_PHASE, phase))].append(seconds)
+            label = names.STEP_PHASE, admit(self._phases, phase, _MOST_PHASES)
+            self._values[names.PHASE_DURATION, (*labels, label)].append(seconds)
         self._sums[names.GC_TIME, labels] += figures.gc
-        if figures.own is not None:
+        if (own := figures.own) is not None:
             self._sums[names.COMMUNICATION_TIME, labels] += figures.communication or 0.0
             self._sums[names.EXPOSED_TIME, labels] += figures.exposed or 0.0
             if mode == "train":
-                self._busy.append(sum(figures.own.values()))
+                self._busy.append(own)
+        if figures.device_idle is not None:
+            self._sums[names.DEVICE_IDLE_TIME, labels] += figures.device_idle
         self.add_items(mode, figures.items)
         self._set_rates(names.THROUGHPUT, mode, figures.items, figures.duration)
 
     def add_items(self, mode: str, items: dict[str, float]) -> None:
         for unit, count in items.items():
             self._sums[names.ITEMS, self._item_labels(mode, unit)] += count
+
+    def add_measured(self, record: Measured) -> None:
+        metric, labels = record.metric, tuple(record.labels.items())
+        if metric.kind == "histogram":
+            self._values[metric, labels].append(record.value)
+            return
+        if metric in self.measured or len(self.measured) < _MOST_GAUGES:
+            points = self.measured.setdefault(metric, {})
+            if labels in points or len(points) < _MOST_GAUGE_POINTS:
+                points[labels] = record.value
+                return
+        guard.dropped["series"] += 1
 
     def add_epoch(self, mode: str, items: dict[str, float], seconds: float) -> None:
         self._set_rates(names.EPOCH_RATE, mode, items, seconds)
@@ -116,14 +121,20 @@ class Totals:
             yield names.COLLECTIVE_ERRORS, series.errors, series.labels
         for (metric, labels), value in (*self._sums.copy().items(), *self._gauges.copy().items()):
             yield metric, value, dict(labels)
+        for metric, points in self.measured.copy().items():
+            for labels, value in points.copy().items():
+                yield metric, value, dict(labels)
         if len(busy := self._busy.copy()) >= 5:
             yield names.BUSY_DURATION, statistics.median(busy), {}
 
     def group_label(self, label: str) -> str:
-        return _admit(self._group_labels, label, MOST_GROUP_LABELS)
+        return admit(self._group_labels, label, MOST_GROUP_LABELS)
 
     def _series_of(self, call: Collective) -> _Series:
-        key = call.name, self.group_label(call.group.label), call.origin
+        origin = call.request.origin
+        if series := self._series.get((call.name, call.group.label, origin)):
+            return series
+        key = call.name, self.group_label(call.group.label), origin
         if key not in self._series:
             labels = zip((names.OPERATION, names.GROUP, names.ORIGIN), key, strict=True)
             self._series[key] = _Series(dict(labels))
@@ -136,14 +147,8 @@ class Totals:
             self._gauges[metric, self._item_labels(mode, unit)] = count / seconds
 
     def _item_labels(self, mode: str, unit: str) -> Labels:
-        return (*_mode_labels(mode), (names.STEP_ITEM, _admit(self._units, unit, _MOST_UNITS)))
+        return (*_mode_labels(mode), (names.STEP_ITEM, admit(self._units, unit, _MOST_UNITS)))
 
 
 def _mode_labels(mode: str) -> Labels:
     return () if mode == "train" else ((names.STEP_MODE, mode),)
-
-
-def _admit(known: set[str], label: str, most: int) -> str:
-    if len(known) < most:
-        known.add(label)
-    return label if label in known else "other"

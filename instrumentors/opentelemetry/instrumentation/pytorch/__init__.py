@@ -1,5 +1,6 @@
 """OpenTelemetry instrumentors for PyTorch, TorchRec and TorchTNT."""
 
+from opentelemetry.instrumentation.pytorch.base import Instrumentor
 from opentelemetry.instrumentation.pytorch.instrumentors import (
     C10dInstrumentor,
     DDPInstrumentor,
@@ -10,10 +11,15 @@ from opentelemetry.instrumentation.pytorch.instrumentors import (
     WaitCounterInstrumentor,
 )
 
+from torch_otel.probe import Call, Probe
+
 __all__ = [
     "C10dInstrumentor",
+    "Call",
     "DDPInstrumentor",
+    "Instrumentor",
     "LoopInstrumentor",
+    "Probe",
     "PyTorchInstrumentor",
     "TorchRecInstrumentor",
     "TorchTNTInstrumentor",

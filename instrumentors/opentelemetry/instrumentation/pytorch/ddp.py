@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary
 import torch
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
-from opentelemetry.instrumentation.pytorch.observing import Call, observe, observed, operation
 from opentelemetry.instrumentation.pytorch.origins import Scope
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_otel import ddp_data
-from torch_otel.capture.patches import Patches
-from torch_otel.capture.recorder import Recorder
-from torch_otel.lifecycle.runtime import Runtime
-from torch_otel.model import names
-from torch_otel.model.records import MOST_TEXT, Attributes, Operation
+from torch_otel.model import ddp_data, names
+from torch_otel.model.limits import MOST_TEXT
+from torch_otel.model.records import Attributes
+from torch_otel.probe import (
+    Call,
+    Probe,
+)
 
 _WAITING = Scope("ddp", blocking=True)
 _MOST_LISTED = 256
@@ -38,36 +38,31 @@ _STATISTICS = (
 @dataclass
 class _Seen:
     iteration: int = 0
-    step_attributes: Attributes | None = None
+    step_key: object = None
     """Of the step with the model's last synchronized pass, which the next statistics describe."""
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     if not torch.distributed.is_available():
         return
     models: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
-    passes = ForwardPasses(runtime)
+    passes = ForwardPasses(probe)
 
     def construct(call: Call) -> Iterator[None]:
-        def describe(record: Operation) -> None:
-            record.attributes.update(_construction(call.args[0], call.argument(1, "module")))
-
-        attributes = {names.DDP_CLASS: type(call.args[0]).__name__}
-        scope = origins.within(_WAITING)
-        for _ in operation(runtime.recorder, call, names.DDP_INIT, attributes, describe):
-            next(scope)
-            yield
-            next(scope, None)
+        model = call.args[0]
+        with probe.operation(call, names.DDP_INIT, {names.DDP_CLASS: type(model).__name__}) as init:
+            yield from origins.within(_WAITING)
+            init.attributes.update(_construction(model, call.argument(1, "module")))
 
     def pre_forward(call: Call) -> Iterator[None]:
         model = call.args[0]
-        origins.Marks.buckets = 0
+        origins.Seen.buckets = 0
         passes.begin(model)
         yield from origins.within(_WAITING)
         if call.error is not None:
             passes.end(model, call.error)
         elif torch.is_grad_enabled() and model.require_backward_grad_sync:
-            _publish(runtime.recorder, model, models.setdefault(model, _Seen()))
+            _publish(probe, model, models.setdefault(model, _Seen()))
 
     def run_forward(call: Call) -> Iterator[None]:
         yield
@@ -76,34 +71,31 @@ def install(patches: Patches, runtime: Runtime) -> None:
     def housekeeping(call: Call) -> Iterator[None]:
         return origins.within(_WAITING)
 
-    def delayed_buckets(call: Call) -> Iterator[None]:
-        return origins.within(Scope("ddp"))
-
     def shadow_iteration(call: Call) -> Iterator[None]:
         yield from origins.within(_WAITING)
-        if call.error is None and runtime.recorder.steps.last:
-            runtime.recorder.steps.shadow()
+        if call.error is None:
+            probe.loop.shadow_step()
 
     def comm_hook(call: Call) -> Iterator[None]:
         return origins.within(Scope("ddp", (names.DDP_BUCKET, call.args[1].index())))
 
     def register_comm_hook(call: Call) -> Iterator[None]:
         # DDP has checked and logged the user's own function by now. The reducer alone gets ours.
-        call.replace(2, "comm_hook", observed(patches, call.argument(2, "comm_hook"), comm_hook))
+        call.replace(2, "comm_hook", probe.observed(call.argument(2, "comm_hook"), comm_hook))
         yield
 
     ddp = DistributedDataParallel
-    observe(patches, ddp, "__init__", construct)
+    probe.observe(ddp, "__init__", construct)
     # The rest are private: torch 2.8 to 2.16. Dynamo treats `forward` by the file that defines it,
     # so a wrapper there would change how a compiled model breaks.
-    observe(patches, ddp, "_run_ddp_forward", run_forward)
-    observe(patches, ddp, "_pre_forward", pre_forward)
-    observe(patches, ddp, "_sync_buffers", housekeeping)
-    observe(patches, ddp, "_check_global_requires_backward_grad_sync", housekeeping)
-    observe(patches, ddp, "_match_all_reduce_for_bwd_pass", shadow_iteration)
-    observe(patches, torch.distributed.Reducer, "_delay_all_reduce", delayed_buckets)
-    observe(patches, torch.distributed, "_register_comm_hook", register_comm_hook)
-    patches.on_undo(lambda: setattr(origins.Marks, "buckets", None))
+    probe.observe(ddp, "_run_ddp_forward", run_forward)
+    probe.observe(ddp, "_pre_forward", pre_forward)
+    probe.observe(ddp, "_sync_buffers", housekeeping)
+    probe.observe(ddp, "_check_global_requires_backward_grad_sync", housekeeping)
+    probe.observe(ddp, "_match_all_reduce_for_bwd_pass", shadow_iteration)
+    probe.observe(torch.distributed.Reducer, "_delay_all_reduce", housekeeping)
+    probe.observe(torch.distributed, "_register_comm_hook", register_comm_hook)
+    probe.on_undo(lambda: setattr(origins.Seen, "buckets", None))
 
 
 def _construction(model: Any, module: Any) -> Attributes:
@@ -124,9 +116,9 @@ def _construction(model: Any, module: Any) -> Attributes:
     return {names.DDP + key: _bounded(value) for key, value in values.items()}
 
 
-def _publish(recorder: Recorder, model: Any, seen: _Seen) -> None:
+def _publish(probe: Probe, model: Any, seen: _Seen) -> None:
     """DDP computes a sampled iteration's statistics as the next one begins."""
-    described, seen.step_attributes = seen.step_attributes, recorder.steps.open.attributes
+    described, seen.step_key = seen.step_key, probe.loop.step_key()
     if vars(model).get("logger") is None:
         return
     iteration = model.logger._get_ddp_logging_data().ints_map.get("iteration", 0)
@@ -137,14 +129,15 @@ def _publish(recorder: Recorder, model: Any, seen: _Seen) -> None:
     labels = {names.DDP_MODULE: values[names.DDP_MODULE]}
     current = {metric: values[metric.name] for metric in _STATISTICS if metric.name in values}
     for metric, value in current.items():
-        recorder.set_gauge(metric, value + 0, labels)
+        probe.measure(metric, value, labels)
     if hook := values.get(names.DDP_COMM_HOOK.name):
-        recorder.set_gauge(names.DDP_COMM_HOOK, 1, {**labels, names.DDP_COMM_HOOK.name: hook})
+        probe.measure(names.DDP_COMM_HOOK, 1, {**labels, names.DDP_COMM_HOOK.name: hook})
     if described is not None:
-        described.update({metric.name: value for metric, value in current.items()})
+        attributes = {metric.name: value for metric, value in current.items()}
         for name in (names.DDP_COMM_HOOK.name, names.DDP + "rebuilt_bucket_sizes"):
             if name in values:
-                described[name] = _bounded(values[name])
+                attributes[name] = _bounded(values[name])
+        probe.loop.annotate_step(attributes, described)
 
 
 def _bounded(value: Any) -> Any:

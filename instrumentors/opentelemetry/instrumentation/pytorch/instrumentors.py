@@ -7,76 +7,70 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
+from opentelemetry.instrumentation.pytorch.base import INSTRUMENTS, Instrumentor
 
-from torch_otel import api
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle import session
-
-_INSTRUMENTS = ("torch >= 2.8",)
+from torch_otel import probe
+from torch_otel.probe import Probe
 
 
-class _LazyInstrumentor(BaseInstrumentor):
-    library: ClassVar[str] = "torch"
+class _Bundled(Instrumentor):
     module: ClassVar[str]
-    """Its `install(patches, runtime)` holds the patch points."""
+    """Its `install(probe)` holds the patch points."""
 
-    def instrumentation_dependencies(self) -> Collection[str]:
-        return _INSTRUMENTS
-
-    def _instrument(self, **kwargs: Any) -> None:
-        joined = session.join(self, kwargs)
-        patches = self.patches = Patches()
-
-        def install(library: object) -> None:
-            importlib.import_module(f"{__package__}.process").attach(joined.runtime)
-            importlib.import_module(f"{__package__}.{self.module}").install(patches, joined.runtime)
-
-        patches.when_imported(self.library, install)
-
-    def _uninstrument(self, **kwargs: Any) -> None:
-        session.finish_if_last({self})
-        self.patches.undo()
-        session.leave(self)
+    def install(self, probe: Probe, library: Any) -> None:
+        importlib.import_module(f"{__package__}.{self.module}").install(probe)
 
 
-class C10dInstrumentor(_LazyInstrumentor):
+class C10dInstrumentor(_Bundled):
+    """Process groups, their collectives and transfers, and the job's waits for those."""
+
     module = "c10d"
 
 
-class DDPInstrumentor(_LazyInstrumentor):
+class DDPInstrumentor(_Bundled):
+    """DistributedDataParallel's constructor, forward pass, statistics and buckets."""
+
     module = "ddp"
 
 
-class LoopInstrumentor(_LazyInstrumentor):
+class LoopInstrumentor(_Bundled):
+    """Steps and their phases, loaders, FSDP, checkpoints and trainers' step numbers."""
+
     module = "loop"
 
 
-class WaitCounterInstrumentor(_LazyInstrumentor):
+class WaitCounterInstrumentor(_Bundled):
+    """Torch's own wait counters."""
+
     module = "wait_counters"
 
 
-class TorchRecInstrumentor(_LazyInstrumentor):
+class TorchRecInstrumentor(_Bundled):
+    """TorchRec's planner, estimators and pipelines."""
+
     library = "torchrec"
     module = "torchrec"
 
 
-class TorchTNTInstrumentor(_LazyInstrumentor):
+class TorchTNTInstrumentor(_Bundled):
+    """The steps and epochs of TorchTNT's loops."""
+
     library = "torchtnt.framework"
     module = "torchtnt"
 
 
 class PyTorchInstrumentor(BaseInstrumentor):
-    """All of the above. It takes `tracer_provider`, `meter_provider` and the settings as keywords.
+    """Every instrumentor that is installed. It never sets up an SDK.
 
-    It never sets up an SDK.
+    It takes `tracer_provider`, `meter_provider` and the settings as keywords.
     """
 
     def instrumentation_dependencies(self) -> Collection[str]:
-        return _INSTRUMENTS
+        return INSTRUMENTS
 
     @property
     def is_instrumented_by_opentelemetry(self) -> bool:
-        return session.current is not None
+        return probe.is_active()
 
     def instrument(self, **kwargs: Any) -> None:
         self._is_instrumented_by_opentelemetry = False  # the parts know which of them are
@@ -86,7 +80,7 @@ class PyTorchInstrumentor(BaseInstrumentor):
         self._uninstrument()
 
     def _instrument(self, **kwargs: Any) -> None:
-        api.attach(kwargs)
+        probe.attach(kwargs)
 
     def _uninstrument(self, **kwargs: Any) -> None:
-        api.uninstrument()
+        probe.stop()

@@ -7,7 +7,6 @@ its identity in a note, and the parent writes the exit of those that died.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import json
 import multiprocessing.util
@@ -20,24 +19,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from opentelemetry.instrumentation.pytorch.observing import Call, observe
-
-from torch_otel import api
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Patches, note_script
-from torch_otel.lifecycle import session
-from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model.identity import Identity
+from torch_otel.probe import (
+    Call,
+    Probe,
+    finish_child,
+    guarded,
+    start_child,
+)
 
 _AGENTS_NOTE = "torch-otel.json"
 _spawners_folder: str | None = None
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     def speak_for(note: Path, exit_code: int) -> None:
         if exit_code != -signal.SIGTERM:  # that is the launcher's own doing
             with contextlib.suppress(OSError, ValueError):  # it died before it joined
-                runtime.speak_for(Identity(**json.loads(note.read_text())), exit_code)
+                probe.process.speak_for(Identity(**json.loads(note.read_text())), exit_code)
 
     def monitor(call: Call) -> Iterator[None]:
         yield
@@ -46,7 +45,7 @@ def install(patches: Patches, runtime: Runtime) -> None:
             speak_for(Path(error_file).parent / _AGENTS_NOTE, failure.exitcode)
 
     def spawn(call: Call) -> Iterator[None]:
-        given = runtime.session.inherited, _notes_folder(os.getpid()), call.argument(0, "fn")
+        given = probe.process.inherited_keywords, _notes_folder(os.getpid()), call.argument(0, "fn")
         call.replace(0, "fn", functools.partial(_run_child, *given))
         yield
 
@@ -58,12 +57,12 @@ def install(patches: Patches, runtime: Runtime) -> None:
                 speak_for(Path(notes, str(child.pid)), child.exitcode)
 
     def patch_agent(module: Any) -> None:  # private: torch 2.8 to 2.16
-        observe(patches, module.LocalElasticAgent, "_monitor_workers", monitor)
+        probe.observe(module.LocalElasticAgent, "_monitor_workers", monitor)
 
     spawning = sys.modules["torch.multiprocessing.spawn"]
-    observe(patches, spawning, "start_processes", spawn)
-    observe(patches, spawning.ProcessContext, "join", join)
-    patches.when_imported("torch.distributed.elastic.agent.server.local_elastic_agent", patch_agent)
+    probe.observe(spawning, "start_processes", spawn)
+    probe.observe(spawning.ProcessContext, "join", join)
+    probe.when_imported("torch.distributed.elastic.agent.server.local_elastic_agent", patch_agent)
 
 
 def leave_note(identity: Identity) -> None:
@@ -75,7 +74,7 @@ def leave_note(identity: Identity) -> None:
     else:
         return
     with contextlib.suppress(OSError):
-        note.write_text(json.dumps(dataclasses.asdict(identity)))
+        note.write_text(json.dumps(identity._asdict()))
 
 
 @functools.cache
@@ -96,11 +95,9 @@ def _run_child(
     global _spawners_folder
     _spawners_folder = notes
     if keywords is not None:
-        note_script(getattr(target, "__globals__", {}))
-        guarded(api.start)(keywords)
+        guarded(start_child)(keywords, getattr(target, "__globals__", {}))
     try:
         return target(*args)
     except (Exception, KeyboardInterrupt) as error:
-        if session.current and session.current.started:
-            session.current.started.finish(error)
+        finish_child(error)
         raise

@@ -4,33 +4,40 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_otel.model import names
-from torch_otel.model.records import Collective
 
 _PLUMBING = ("torch.distributed", "torch._ops", "torch_otel", "opentelemetry", "typing_extensions")
 
 
 class Scope(NamedTuple):
+    """Who is issuing the calls that a thread makes for a while."""
+
     origin: str
     detail: tuple[str, Any] | None = None
     blocking: bool = False
     """The caller waits for each of its collectives in C++, where we can't see the wait."""
 
 
+_UNKNOWN, _TORCHREC, _DDP = Scope("other"), Scope("torchrec"), Scope("ddp")
+
+
 class _Local(threading.local):
     scope: Scope | None = None
+    at_end: Callable[[], object] | None = None
 
 
-local = _Local()
+_local = _Local()
 
 
-class Marks:
+class Seen:
+    """Which libraries have run in this process. A job that uses neither pays for no check."""
+
     buckets: int | None = None
     """DDP buckets issued since its last forward pass. None if no DDP model has run."""
     torchrec = False
@@ -38,22 +45,31 @@ class Marks:
 
 def within(scope: Scope) -> Iterator[None]:
     """A hook's body."""
-    outer, local.scope = local.scope, scope
-    yield
-    local.scope = outer
+    outer, _local.scope = _local.scope, scope
+    try:
+        yield
+    finally:
+        _local.scope = outer
+        at_end_of_scope(None)
 
 
-def assign(call: Collective) -> None:
-    if scope := local.scope:
-        call.origin, call.detail = scope.origin, scope.detail
-        call.blocking |= scope.blocking
-    elif Marks.buckets is not None and call.name == "all_reduce" and _in_gradient_hook():
-        call.origin = "ddp"
-        if call.dtype is not torch.int32:  # that is the map of used parameters
-            call.detail = names.DDP_BUCKET, Marks.buckets  # DDP issues them in order
-            Marks.buckets += 1
-    elif Marks.torchrec and _caller().startswith("torchrec."):
-        call.origin = "torchrec"
+def at_end_of_scope(callback: Callable[[], object] | None) -> None:
+    """Call it when a scope next ends on this thread, or sooner if another takes its place."""
+    earlier, _local.at_end = _local.at_end, callback
+    if earlier is not None:
+        earlier()
+
+
+def of(operation: str, dtype: object) -> Scope:
+    """For the call that this thread is issuing."""
+    if scope := _local.scope:
+        return scope
+    if Seen.buckets is not None and operation == "all_reduce" and _in_gradient_hook():
+        if dtype is torch.int32:  # that is the map of used parameters
+            return _DDP
+        Seen.buckets += 1  # DDP issues them in order
+        return Scope("ddp", (names.DDP_BUCKET, Seen.buckets - 1))
+    return _TORCHREC if Seen.torchrec and _caller().startswith("torchrec.") else _UNKNOWN
 
 
 def _in_gradient_hook() -> bool:

@@ -8,26 +8,30 @@ import re
 from pathlib import Path
 
 import torch
-from opentelemetry.instrumentation.pytorch import accelerator, launchers
+from opentelemetry.instrumentation.pytorch import accelerator, graphs, launchers
+from opentelemetry.instrumentation.pytorch.dynamo import skip_frame
 
-from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model import names
 from torch_otel.model.records import Attributes
+from torch_otel.probe import (
+    Framework,
+    Probe,
+)
 
 
-def attach(runtime: Runtime) -> None:
-    if runtime.has_torch:
-        return
-    runtime.has_torch = True
-
-    def equip() -> None:
-        runtime.recorder.device.device = accelerator.find()
-        runtime.recorder.facts.update(_versions())
-
-    equip()
-    runtime.after_fork.append(equip)
-    runtime.never_wakes = lambda: torch.utils.data.get_worker_info() is not None
-    launchers.install(runtime.patches, runtime)
+def attach(probe: Probe) -> None:
+    framework = Framework(
+        _versions(),
+        accelerator.find,
+        is_loader_worker=lambda: torch.utils.data.get_worker_info() is not None,
+        runs_autograd=lambda: torch._C._current_graph_task_id() >= 0,  # torch 2.8 to 2.16
+        is_compiling=torch.compiler.is_dynamo_compiling,
+        skip_frame=skip_frame,
+    )
+    if patches := probe.process.attach(framework):
+        lasting = probe.with_patches(patches)
+        launchers.install(lasting)
+        graphs.install(lasting)
 
 
 @functools.cache

@@ -6,22 +6,21 @@ import json
 
 import torch
 
-from torch_otel import wait_counters
-from torch_otel.capture import guard
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
-from torch_otel.wait_counters import Reading
+from torch_otel.probe import (
+    Probe,
+    count_dropped,
+    guarded,
+)
 
 MOST_NAMES = 24
 """Three series each. A quarter is kept for compilation, which starts after the rest."""
 _HANDLER = "wait_counter_values"
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     c10d = getattr(torch._C, "_distributed_c10d", None)
     if c10d is None or _HANDLER not in getattr(c10d, "_get_handler_names", list)():
-        patches.missing.append(_HANDLER)  # expected of older versions, so no warning
+        probe.patches.missing.append(_HANDLER)  # expected of older versions, so no warning
         return
 
     class Request(c10d._Request):  # type: ignore[name-defined,misc]
@@ -48,19 +47,18 @@ def install(patches: Patches, runtime: Runtime) -> None:
     admitted: dict[str, bool] = {}
 
     @guarded
-    def read() -> list[Reading]:
+    def read() -> list[tuple[str, int, float, int]]:
         used = {name: v for name, v in values().items() if v["total_calls"] or v["active_count"]}
         for name in sorted(used.keys() - admitted.keys(), key=lambda n: -used[n]["total_time_us"]):
             room = MOST_NAMES if "compile" in name else MOST_NAMES * 3 // 4
             admitted[name] = sum(admitted.values()) < room
             if not admitted[name]:
-                guard.dropped["wait_counter_names"] += 1
+                count_dropped("wait_counter_names")
         return [
-            Reading(name, v["total_calls"], v["total_time_us"] / 1e6, v["active_count"])
+            (name, v["total_calls"], v["total_time_us"] / 1e6, v["active_count"])
             for name, v in used.items()
             if admitted[name]
         ]
 
-    wait_counters.sources.append(read)
-    patches.on_undo(lambda: wait_counters.sources.remove(read))
-    patches.applied.append(_HANDLER)
+    probe.on_undo(probe.process.add_wait_counters(read))
+    probe.patches.applied.append(_HANDLER)

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from time import perf_counter
 from typing import Any, NamedTuple
 
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
+from opentelemetry.instrumentation.pytorch.c10d.gradients import GradientWaits
 from opentelemetry.instrumentation.pytorch.c10d.groups import Known
-from opentelemetry.instrumentation.pytorch.c10d.waits import Waits, end
+from opentelemetry.instrumentation.pytorch.c10d.waits import Launch, Waits
 
-from torch_otel.capture.device import Mark
-from torch_otel.lifecycle.runtime import Runtime
-from torch_otel.model.records import Collective
+from torch_otel.model.records import Request
+from torch_otel.probe import Probe
 
 
 class Kind(NamedTuple):
+    """What a family of operators has in common."""
+
     name: str
     side: str | None
     """The tensors that give the size: `inputs`, `outputs`, or the `larger` of the two."""
     per_rank: bool = False
     """They are one rank's share: only the root has the whole."""
     has_peer: bool = False
-    transfer: bool = False
 
 
 KINDS = {
@@ -37,8 +37,8 @@ KINDS = {
     "scatter": Kind("scatter", "outputs", per_rank=True, has_peer=True),
     "barrier": Kind("barrier", None),
     "monitored_barrier": Kind("barrier", None),
-    "send": Kind("send", "inputs", has_peer=True, transfer=True),
-    "recv": Kind("recv", "outputs", has_peer=True, transfer=True),
+    "send": Kind("send", "inputs", has_peer=True),
+    "recv": Kind("recv", "outputs", has_peer=True),
 }
 
 
@@ -49,11 +49,17 @@ def kind_of(name: str) -> Kind | None:
 
 
 class Tracker:
-    def __init__(self, runtime: Runtime, waits: Waits, completions: Completions) -> None:
-        self._runtime = runtime
+    """Both taps call it, on whichever thread issues the call.
+
+    It never keeps a `Work`, and calls no method of one that belongs to a device: `get_future` can
+    make the caller's stream wait, a callback takes a stream from the job's pool, and `wait`
+    releases the tensors early.
+    """
+
+    def __init__(self, probe: Probe, waits: Waits) -> None:
         self.waits = waits
-        self._marks: dict[Collective, Mark] = {}
-        self._completions = completions
+        self._probe = probe
+        self._completions, self._gradients = Completions(probe), GradientWaits(probe)
 
     def issue(
         self,
@@ -62,104 +68,78 @@ class Tracker:
         inputs: Sequence[Any],
         outputs: Sequence[Any],
         peer: int,
-        blocking: bool,
-    ) -> Collective:
-        """`peer` is a rank in the group, or negative."""
-        group, recorder = known.group, self._runtime.recorder
+        synchronous: bool,
+        returns_to_python: bool,
+    ) -> Launch | None:
+        """`peer` is a rank in the group, or negative. None for a call that is only captured."""
+        probe, sequences = self._probe, known.sequences
+        communication, members = probe.communication, sequences.group.ranks
         tensors = outputs if kind.side == "outputs" else inputs
-        call = Collective(kind.name, group, 0, tensors[0].dtype if tensors else None, 0.0)
         try:
-            call.size = tensors[0].nbytes if len(tensors) == 1 else _size(tensors)
+            size, sparse = tensors[0].nbytes if len(tensors) == 1 else _size(tensors), False
         except RuntimeError:  # a sparse tensor has no `nbytes`
-            call.size, call.sparse = (
-                _size([p for t in tensors for p in (t._indices(), t._values())]),
-                True,
-            )
+            size, sparse = _size([p for t in tensors for p in (t._indices(), t._values())]), True
         if kind.per_rank:
-            call.size *= len(group.ranks)
+            size *= len(members)
         elif kind.side == "larger":
-            call.size = max(call.size, _size(outputs))
-        if 0 <= peer < len(group.ranks):
-            call.peer = group.ranks[peer]
-        if not kind.transfer:
-            call.sequence = group.issued = group.issued + 1
-        elif call.peer is not None:
-            call.sequence = group.next_transfer(kind.name, call.peer)
-        call.blocking = blocking
-        if origins.local.scope or origins.Marks.buckets is not None or origins.Marks.torchrec:
-            origins.assign(call)
-        if known.on_device and self._runs_on_device(known, tensors):
-            self._begin_on_device(call)
-        elif not call.blocking and outputs:
-            self.waits.expect(call, outputs[0])
-        call.start = perf_counter()
-        recorder.add_work(call)
-        return call
-
-    def launched(self, call: Collective, work: Any, synchronous: bool) -> None:
-        """The backend has taken the call. We never keep `work`."""
-        if call.device_backend:
-            self._launched_on_device(call, work, synchronous)
-            return
-        if work is None:
-            call.end = perf_counter()
-            return
-        try:
-            future = work.get_future()
-        except RuntimeError:
-            future = None
-        if future is None:
-            call.timing = "wait"
-        else:
-            self._completions.watch(call, future)
-        self.waits.launched(call, synchronous and future is not None)
-
-    def failed(self, call: Collective, error: BaseException | None) -> None:
-        """The call raised. If it never reached the backend, the next takes its number."""
-        self._runtime.recorder.device.release(self._marks.pop(call, None))
-        end(call, error or RuntimeError("the operation failed as it was issued"))
-        if call.name not in ("barrier", "send", "recv") and call.sequence == call.group.issued:
-            call.group.issued -= 1
-            call.sequence = 0
-
-    def _runs_on_device(self, known: Known, tensors: Sequence[Any]) -> bool:
+            size = max(size, _size(outputs))
+        dtype = device = None
         if tensors:
-            return not tensors[0].is_cpu
-        device = self._runtime.recorder.device.device  # a barrier goes where the job's tensors are
-        return not known.on_host or (device is not None and device.current() is not None)
+            dtype, on_device = tensors[0].dtype, not tensors[0].is_cpu
+            if on_device:
+                device = tensors[0].get_device()
+        else:  # a barrier goes where the job's tensors are
+            on_device = known.on_streams and (not known.on_host or communication.uses_device)
+        scope = origins.of(kind.name, dtype)
+        global_peer = members[peer] if 0 <= peer < len(members) else None
+        request = Request(
+            kind.name, size, dtype, global_peer, scope.origin, scope.detail, sparse, on_device
+        )
+        if not on_device:
+            blocking = synchronous or scope.blocking
+        elif probe.graphs.open and (graph := probe.graphs.being_captured()):
+            graph.calls.append((request, sequences))
+            return None
+        else:  # any other backend works apart from the caller's stream, until the job waits
+            synchronous &= known.on_streams
+            blocking = synchronous and self.waits.local.batch is None
+        issued = communication.issue(request, sequences, blocking=blocking, device=device)
+        if not synchronous:
+            if scope.origin == "ddp" and not scope.blocking:
+                self._gradients.add(issued)
+            elif not (returns_to_python or scope.blocking):
+                self.waits.expect(issued, outputs or inputs)
+        return Launch(issued, sequences, synchronous, scope.blocking)
 
-    def _begin_on_device(self, call: Collective) -> None:
-        recorder = self._runtime.recorder
-        call.device_backend, call.timing = True, "launch"
-        call.blocking &= call.origin != "fsdp"  # synchronous, but on a stream of its own
-        if recorder.device.times_collectives(recorder.steps.number) and (
-            mark := recorder.device.mark()
-        ):
-            self._marks[call] = mark
+    def launched(self, launch: Launch, work: Any) -> None:
+        """The backend has taken the call."""
+        issued, communication = launch.issued, self._probe.communication
+        has_future = False
+        if issued.request.on_device:
+            communication.launched_on_device(issued)
+            if launch.waited_for_unseen and not launch.synchronous:
+                wait = communication.begin_wait([issued])
+                origins.at_end_of_scope(lambda: communication.end_wait(wait))
+        elif work is None:
+            communication.completed(issued)
+            return
+        elif (future := _future_of(work)) is None:
+            communication.has_no_future(issued)
+        else:
+            has_future = True
+            self._completions.watch(issued, future)
+        self.waits.launched(launch, has_future)
 
-    def _launched_on_device(self, call: Collective, work: Any, synchronous: bool) -> None:
-        """A synchronous call runs on the caller's stream, and others on the backend's own."""
-        recorder, clock = self._runtime.recorder, self._runtime.recorder.device
-        if (start := self._marks.pop(call, None)) is not None:
-            marks = [clock.mark()] if synchronous else _marks_after(work, clock.mark)
-            clock.time(call, start, marks[0] if marks else None)
-            clock.release(start, *marks)
-            if recorder.steps.open.start is None:
-                clock.seal()  # no step's end will
-        call.end = perf_counter()
-        self.waits.launched(call, synchronous)
+    def failed(self, launch: Launch, error: BaseException | None) -> None:
+        error = error or RuntimeError("the operation failed as it was issued")
+        self._probe.communication.rejected(launch.issued, launch.sequences, error)
 
 
-def _marks_after(work: Any, mark: Any) -> list[Mark | None]:
-    """A device future is complete at once, and calls back on a stream that follows the work."""
-    marks: list[Mark | None] = []
+def _future_of(host_work: Any) -> Any:
     try:
-        future = work.get_future()
-    except (AttributeError, RuntimeError):  # inside a coalescing block there is no work yet
-        return marks
-    if future is not None and future.done():
-        future.add_done_callback(lambda _: marks.append(mark()))
-    return marks
+        return host_work.get_future()
+    except RuntimeError:
+        return None
 
 
 def _size(tensors: Sequence[Any]) -> int:

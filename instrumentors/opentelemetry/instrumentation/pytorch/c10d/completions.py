@@ -10,43 +10,46 @@ import atexit
 import contextlib
 import ctypes
 import functools
-from time import perf_counter, sleep
+from time import monotonic, sleep
 from typing import Any
 
-from opentelemetry.instrumentation.pytorch.c10d.waits import end
 from torch._C import _collect_all  # torch 2.8 to 2.16; the public one builds types on each call
 
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
-from torch_otel.model.records import Collective
+from torch_otel.model.records import Issued
+from torch_otel.probe import (
+    Probe,
+    guarded,
+)
 
 _EXIT_WAIT_S = 1.0
 
 
 class Completions:
-    def __init__(self, patches: Patches, runtime: Runtime) -> None:
-        self._relays: dict[Collective, Any] = {}
-        runtime.after_fork.append(self._relays.clear)
-        runtime.before_exit.append(self._detach)
-        patches.on_undo(self._detach_later)
+    """The issuing thread starts each watch, and the backend's own thread ends it."""
 
-    def watch(self, call: Collective, future: Any) -> None:
+    def __init__(self, probe: Probe) -> None:
+        self._relays: dict[int, Any] = {}
+        self._probe = probe
+        probe.process.after_fork(self._relays.clear)
+        probe.process.before_exit(self._detach)
+        probe.on_undo(self._detach_later)
+
+    def watch(self, call: Issued, future: Any) -> None:
         if future.done():
-            _read(call, future)
+            self._read(call, future)
         else:
-            relay = self._relays[call] = _collect_all([future])
+            relay = self._relays[id(call)] = _collect_all([future])
             relay.add_done_callback(functools.partial(self._completed, call, future))
 
     @guarded
-    def _completed(self, call: Collective, future: Any, relay: object) -> None:
-        if self._relays.pop(call, None) is not None and future.done():
-            _read(call, future)
+    def _completed(self, call: Issued, future: Any, relay: object) -> None:
+        if self._relays.pop(id(call), None) is not None and future.done():
+            self._read(call, future)
 
     @guarded
     def _detach(self) -> None:
-        deadline = perf_counter() + _EXIT_WAIT_S
-        while self._relays and perf_counter() < deadline:
+        deadline = monotonic() + _EXIT_WAIT_S
+        while self._relays and monotonic() < deadline:
             sleep(0.01)
         for relay in list(self._relays.values()):
             # Never freed: the backend's thread would be the one to do it, and would need the GIL.
@@ -58,11 +61,10 @@ class Completions:
         if self._relays:
             atexit.register(self._detach)
 
-
-def _read(call: Collective, future: Any) -> None:
-    try:
-        future.value()
-    except Exception as error:
-        end(call, error)
-    else:
-        call.end = call.end or perf_counter()
+    def _read(self, call: Issued, future: Any) -> None:
+        try:
+            future.value()
+        except Exception as error:
+            self._probe.communication.completed(call, error)
+        else:
+            self._probe.communication.completed(call)

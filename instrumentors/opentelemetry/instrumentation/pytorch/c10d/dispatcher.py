@@ -8,23 +8,26 @@ from typing import Any
 from opentelemetry.instrumentation.pytorch.c10d import kernels
 from opentelemetry.instrumentation.pytorch.c10d.calls import Kind, Tracker, kind_of
 from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
-from opentelemetry.instrumentation.pytorch.observing import skip_frame
+from opentelemetry.instrumentation.pytorch.c10d.waits import Launch
+from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from torch.distributed import ProcessGroup, Work
 
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Function, Patches
-from torch_otel.model.records import Collective
+from torch_otel.probe import (
+    Function,
+    Probe,
+    guarded,
+)
 
 _ABSENT = 1000
 """The position of an argument that an operator lacks."""
 
 
 def install(
-    patches: Patches, groups: Groups, tracker: Tracker, only: Collection[str] | None = None
+    probe: Probe, groups: Groups, tracker: Tracker, only: Collection[str] | None = None
 ) -> None:
     for name, operator in kernels.operators("c10d"):
         if (kind := kind_of(name)) and (only is None or name in only):
-            kernels.register(patches, "c10d", name, _kernel(operator, kind, groups, tracker))
+            kernels.register(probe, "c10d", name, _kernel(operator, kind, groups, tracker))
 
 
 def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Function:
@@ -42,7 +45,7 @@ def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Func
     returns_work = bool(operator._schema.returns)
 
     @guarded
-    def issue(group: Any, args: tuple[Any, ...]) -> tuple[Collective, bool] | None:
+    def issue(group: Any, args: tuple[Any, ...]) -> Launch | None:
         inputs = _flat(args[inputs_at]) if inputs_at != _ABSENT else ()
         outputs = _flat(args[outputs_at]) if outputs_at != _ABSENT else ()
         if (tensors := inputs or outputs) and tensors[0].is_meta:
@@ -52,17 +55,18 @@ def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Func
         # Trailing arguments that have their default, here True, are left off.
         synchronous = async_at < len(args) and not args[async_at]
         if not returns_work:  # a monitored barrier, which is Gloo's
-            known, synchronous = Known(known.group, on_device=False, on_host=True), True
-        return tracker.issue(known, kind, inputs, outputs, peer, synchronous), synchronous
+            known, synchronous = Known(known.sequences, on_streams=False, on_host=True), True
+        return tracker.issue(known, kind, inputs, outputs, peer, synchronous, group is not None)
 
     @guarded
-    def unbox_and_launch(call: Collective, result: Any, synchronous: bool) -> None:
+    def unbox_and_launch(launch: Launch, result: Any) -> None:
         boxed = result[-1] if type(result) is tuple else result
-        tracker.launched(call, None if boxed is None else Work.unbox(boxed), synchronous)
+        on_host = boxed is not None and not launch.issued.request.on_device
+        tracker.launched(launch, Work.unbox(boxed) if on_host else None)
 
     launched, failed = guarded(tracker.launched), guarded(tracker.failed)
 
-    @skip_frame
+    @unseen
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Unboxing is slow. A call from a group's Python method has the group and `Work` unboxed.
         group, local.group = local.group, None
@@ -71,12 +75,12 @@ def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Func
             result = proceed(keys & below, *args, **kwargs)
         except BaseException as error:
             if issued is not None:
-                failed(issued[0], error)
+                failed(issued, error)
             raise
         if issued is not None and group is not None:
-            local.on_return = launched, *issued
+            local.on_return = launched, issued
         elif issued is not None:
-            unbox_and_launch(issued[0], result, issued[1])
+            unbox_and_launch(issued, result)
         return result
 
     return kernel

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from torch_otel.capture.guard import guarded
+from torch_otel.probe import (
+    guarded,
+)
 
 
 def backlog_reader(process_group: Any) -> Callable[[], int | None]:

@@ -6,50 +6,61 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from time import perf_counter
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from opentelemetry.instrumentation.pytorch import launchers
 from opentelemetry.instrumentation.pytorch.c10d import flight_recorder
-from opentelemetry.instrumentation.pytorch.observing import Call, observe, operation
 from torch.distributed import distributed_c10d as c10d
 
-from torch_otel.capture.guard import guarded, warn_once
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model import names, ranks
-from torch_otel.model.identity import take_seat
-from torch_otel.model.records import MOST_TEXT, Attributes, Group, Operation
+from torch_otel.model.limits import MOST_TEXT
+from torch_otel.model.records import Attributes, Group
+from torch_otel.probe import (
+    Call,
+    Probe,
+    guarded,
+    warn_once,
+)
+
+if TYPE_CHECKING:
+    from torch_otel.probe import Sequences
 
 _DEVICE_BACKENDS = ("nccl", "xccl", "hccl", "ucc")
 
 
-@dataclass(slots=True)
-class Known:
-    group: Group
-    on_device: bool
-    """Whether accelerator tensors go to a backend whose work the host doesn't wait for."""
+class Known(NamedTuple):
+    """What the taps need to know of a group. It doesn't keep the group alive."""
+
+    sequences: Sequences
+    on_streams: bool
+    """Whether device tensors go to a backend that runs a synchronous call on the caller's stream."""
     on_host: bool
 
 
 class Groups:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    """Describes each process group at its first use, on whichever thread that is."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
         self._known: dict[int, Known] = {}
         self._mesh_dimensions: dict[str, str] = {}
         self._worlds = 0
         self._unnamed = 0
-        runtime.after_fork.append(self._known.clear)
+        probe.process.after_fork(self._known.clear)
 
     def of(self, process_group: Any) -> Known:
         known = self._known.get(id(process_group))
         if known is None:
             known = self._known[id(process_group)] = self._describe(process_group)
-            weakref.finalize(process_group, self._known.pop, id(process_group), None).atexit = False
-            self._runtime.recorder.groups.add(known.group)
+            weakref.finalize(process_group, self._forget, id(process_group)).atexit = False
         return known
+
+    @guarded
+    def _forget(self, key: int) -> None:
+        if known := self._known.pop(key, None):
+            self._probe.communication.group_gone(known.sequences.group)
 
     def name(self, process_group: Any) -> str:
         """Torch counts from 0 again in a new world, and we must not."""
@@ -58,28 +69,26 @@ class Groups:
 
     def name_mesh_dimension(self, group_name: str, dimension: str) -> None:
         self._mesh_dimensions.setdefault(group_name, dimension)
-        for known in list(self._known.values()):
-            if known.group.label == group_name:
-                known.group.label = known.group.mesh_dimension = dimension
+        for sequences, *_ in list(self._known.values()):
+            if sequences.group.label == group_name:
+                sequences.group = replace(
+                    sequences.group, label=dimension, mesh_dimension=dimension
+                )
 
     @guarded
     def join(self) -> None:
         """Learn the rank from the default group, and agree on the attempt id through its store."""
-        recorder, world = self._runtime.recorder, c10d.GroupMember.WORLD
-        identity, recorder.joining = recorder.identity, False
+        process, world = self._probe.process, c10d.GroupMember.WORLD
         self._worlds += 1
         self._mesh_dimensions.clear()
-        identity.rank, identity.world_size = world.rank(), world.size()
-        take_seat(world.size() > 1)
         backend = str(c10d.get_backend(world))
-        recorder.facts.update({names.BACKEND: backend, **_backend_version(backend)})
-        if not identity.agreed:
-            try:
-                identity.agree(c10d._get_default_store())
-            except RuntimeError:
-                if backend != "fake":
-                    warn_once("the rendezvous store can't be used, so each rank has its own traces")
-        launchers.leave_note(identity)
+        try:
+            process.joined(world.rank(), world.size(), c10d._get_default_store)
+        except RuntimeError:
+            if backend != "fake":
+                warn_once("the rendezvous store can't be used, so each rank has its own traces")
+        process.add_facts({names.BACKEND: backend, **_backend_version(backend)})
+        launchers.leave_note(process.identity)
 
     def _describe(self, process_group: Any) -> Known:
         if not self._worlds and c10d.is_initialized():
@@ -98,66 +107,59 @@ class Groups:
         dimension = self._mesh_dimensions.get(label) or _mesh_dimension(process_group.group_desc)
         backend = configuration if backend == "undefined" else backend
         group = Group(name, dimension or label, listed, backend, dimension)
-        on_device = any(each in configuration for each in _DEVICE_BACKENDS)
-        if on_device:
-            group.backlog = flight_recorder.backlog_reader(process_group)
-        return Known(group, on_device, on_host=not on_device or "cpu:" in configuration)
+        on_streams = any(each in configuration for each in _DEVICE_BACKENDS)
+        if on_streams:
+            backlog = flight_recorder.backlog_reader(process_group)
+            group = replace(group, backlog=backlog, device_timeout=_device_timeout(process_group))
+        sequences = self._probe.communication.new_group(group)
+        return Known(sequences, on_streams, on_host=not on_streams or "cpu:" in configuration)
 
 
-def install(patches: Patches, runtime: Runtime, groups: Groups) -> None:
+def install(probe: Probe, groups: Groups) -> None:
     def init(call: Call) -> Iterator[None]:
-        recorder, identity = runtime.recorder, runtime.recorder.identity
+        process, timeout = probe.process, call.argument(2, "timeout")
         if not c10d.is_initialized():
-            recorder.joining = not identity.agreed
             rank, size = call.argument(4, "rank", -1), call.argument(3, "world_size", -1)
-            identity.rank = _first_given(rank, os.environ.get("RANK"), identity.rank)
-            identity.world_size = _first_given(
-                size, os.environ.get("WORLD_SIZE"), identity.world_size
+            process.begin_joining(
+                _first_given(rank, os.environ.get("RANK"), process.identity.rank),
+                _first_given(size, os.environ.get("WORLD_SIZE"), process.identity.world_size),
             )
-            launchers.leave_note(identity)
-
-        def describe(record: Operation) -> None:
+            launchers.leave_note(process.identity)
+        asked = _asked(range(process.identity.world_size), call.argument(0, "backend"), timeout)
+        with probe.operation(call, names.INIT_PROCESS_GROUP, asked) as operation:
+            yield
             if call.error is None:
                 groups.join()
-                record.attributes.update(
-                    created(c10d.GroupMember.WORLD, call.argument(2, "timeout"))
-                )
-                recorder.on_run_known()
-
-        asked = _asked(
-            range(identity.world_size), call.argument(0, "backend"), call.argument(2, "timeout")
-        )
-        return operation(recorder, call, names.INIT_PROCESS_GROUP, asked, describe)
+                operation.attributes.update(created(c10d.GroupMember.WORLD, timeout))
+                process.announce()
 
     def create(call: Call, members: Any, backend: Any, timeout: Any) -> Iterator[None]:
-        def describe(record: Operation) -> None:
-            if isinstance(call.result, c10d.ProcessGroup):  # not on a rank outside the group
-                record.attributes.update(created(call.result, timeout))
-
         asked = _asked(members, backend, timeout)
         if dimension := _mesh_dimension(call.kwargs.get("group_desc")):
             asked[names.MESH_DIMENSION] = dimension
-        return operation(runtime.recorder, call, names.NEW_GROUP, asked, describe)
+        with probe.operation(call, names.NEW_GROUP, asked) as operation:
+            yield
+            if isinstance(call.result, c10d.ProcessGroup):  # not on a rank outside the group
+                operation.attributes.update(created(call.result, timeout))
 
     def new_group(call: Call) -> Iterator[None]:
         members = call.argument(0, "ranks")
         if members is None:
-            members = range(runtime.recorder.identity.world_size)
+            members = range(probe.process.identity.world_size)
         return create(call, members, call.argument(2, "backend"), call.argument(1, "timeout"))
 
     def split_group(call: Call) -> Iterator[None]:
         return create(call, None, None, call.argument(2, "timeout"))
 
     def created(process_group: Any, timeout: Any) -> Attributes:
-        group = groups.of(process_group).group
+        group = groups.of(process_group).sequences.group
         timeout = timeout or c10d._get_default_timeout(c10d.get_backend(process_group))
         return {names.GROUP: group.name, **_asked(group.ranks, group.backend, timeout)}
 
     def destroy(call: Call) -> Iterator[None]:
         yield
         if not c10d.is_initialized():
-            runtime.recorder.left_world_at = perf_counter()
-            take_seat(False)
+            probe.process.left_world()
 
     def mesh(call: Call) -> Iterator[None]:
         yield
@@ -168,11 +170,11 @@ def install(patches: Patches, runtime: Runtime, groups: Groups) -> None:
         ):
             groups.name_mesh_dimension(group_name, dimension)
 
-    observe(patches, c10d, "init_process_group", init)
-    observe(patches, c10d, "new_group", new_group)
-    observe(patches, c10d, "split_group", split_group)
-    observe(patches, c10d, "destroy_process_group", destroy)
-    observe(patches, torch.distributed.device_mesh.DeviceMesh, "__init__", mesh)
+    probe.observe(c10d, "init_process_group", init)
+    probe.observe(c10d, "new_group", new_group)
+    probe.observe(c10d, "split_group", split_group)
+    probe.observe(c10d, "destroy_process_group", destroy)
+    probe.observe(torch.distributed.device_mesh.DeviceMesh, "__init__", mesh)
     if c10d.is_initialized():
         groups.join()
 
@@ -189,6 +191,14 @@ def _asked(members: Any, backend: Any, timeout: Any) -> Attributes:
             attributes[names.GROUP_SIZE] = len(members)
             attributes[names.GROUP_RANKS] = ranks.pack(members)[:MOST_TEXT]
     return attributes
+
+
+def _device_timeout(process_group: Any) -> float | None:
+    """Private: torch 2.8 to 2.16."""
+    with contextlib.suppress(AttributeError, RuntimeError, StopIteration):
+        device = next(each for each in process_group._device_types if each.type != "cpu")
+        return float(process_group._get_backend(device).options._timeout.total_seconds())
+    return None
 
 
 def _first_given(*candidates: object) -> int:

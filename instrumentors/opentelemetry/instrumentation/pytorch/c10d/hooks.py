@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from opentelemetry.instrumentation.pytorch.c10d.calls import Tracker, kind_of
 from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
-from opentelemetry.instrumentation.pytorch.observing import Call, observe
+from opentelemetry.instrumentation.pytorch.c10d.waits import Launch
 from torch.distributed import distributed_c10d as c10d
 
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
-from torch_otel.model.records import Collective
+from torch_otel.probe import (
+    Call,
+    Probe,
+    guarded,
+)
 
 UNHOOKED_OPERATORS = ("monitored_barrier_",)
 _HOOK_ID = 0x07E1_70C4
@@ -26,13 +27,14 @@ def available() -> bool:
     return hasattr(c10d.ProcessGroup, "register_pre_hook")
 
 
-def install(patches: Patches, runtime: Runtime, groups: Groups, tracker: Tracker) -> None:
+def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
     members = torch._C._distributed_c10d.HookOpName.__members__
     by_number = {int(member): kind_of(name) for name, member in members.items()}
     kinds = [by_number.get(n) for n in range(max(by_number) + 1)]  # hashing the enum is slow
     hooked: weakref.WeakSet[Any] = weakref.WeakSet()
     # By thread and group. An operation that raises as it is issued gets no post-hook.
-    launching: dict[tuple[int, int], tuple[Collective, bool]] = {}
+    launching: dict[tuple[int, int], Launch] = {}
+    local, patches = tracker.waits.local, probe.patches
 
     def hook(process_group: Any) -> None:
         if process_group in hooked:
@@ -48,22 +50,22 @@ def install(patches: Patches, runtime: Runtime, groups: Groups, tracker: Tracker
                 return
             if known is None:  # not at creation, when torch doesn't have its ranks yet
                 known = groups.of(reference())
-            seat = get_ident(), key
-            if seat in launching:
-                tracker.failed(launching.pop(seat)[0], None)
-            synchronous = not args.async_op
+            caller = get_ident(), key
+            if caller in launching:
+                tracker.failed(launching.pop(caller), None)
             inputs = args.input_tensors if kind.side != "outputs" else ()
             outputs = args.output_tensors if kind.name != "all_reduce" else ()
             peer = args.root if kind.has_peer else -1
-            launching[seat] = (
-                tracker.issue(known, kind, inputs, outputs, peer, synchronous),
-                synchronous,
-            )
+            synchronous, from_python = not args.async_op, local.group is not None
+            if launch := tracker.issue(
+                known, kind, inputs, outputs, peer, synchronous, from_python
+            ):
+                launching[caller] = launch
 
         @guarded
         def after(args: Any) -> None:
-            if issued := launching.pop((get_ident(), key), None):
-                tracker.launched(issued[0], args.work, issued[1])
+            if launch := launching.pop((get_ident(), key), None):
+                tracker.launched(launch, None if launch.issued.request.on_device else args.work)
 
         process_group.register_pre_hook(_HOOK_ID, before)
         process_group.register_post_hook(_HOOK_ID, after)
@@ -71,8 +73,8 @@ def install(patches: Patches, runtime: Runtime, groups: Groups, tracker: Tracker
 
     @guarded
     def raised(error: BaseException | None) -> None:
-        for seat in [seat for seat in list(launching) if seat[0] == get_ident()]:
-            tracker.failed(launching.pop(seat)[0], error)
+        for caller in [caller for caller in list(launching) if caller[0] == get_ident()]:
+            tracker.failed(launching.pop(caller), error)
 
     def unhook() -> None:
         raised(None)
@@ -90,9 +92,9 @@ def install(patches: Patches, runtime: Runtime, groups: Groups, tracker: Tracker
         if isinstance(existing, c10d.ProcessGroup):
             hook(existing)
     # Private: torch 2.14 to 2.16. The second finds groups that are made outside torch's registry.
-    observe(patches, c10d, "_register_pg_in_world", registered)
-    observe(patches, c10d.ProcessGroup, "_register_backend", registered)
+    probe.observe(c10d, "_register_pg_in_world", registered)
+    probe.observe(c10d.ProcessGroup, "_register_backend", registered)
     tracker.waits.on_error = raised
-    patches.on_undo(unhook)
-    runtime.before_exit.append(guarded(unhook))  # C++ must not outlive the interpreter holding them
-    patches.applied.append("ProcessGroup hooks")
+    probe.on_undo(unhook)
+    probe.process.before_exit(guarded(unhook))  # C++ must not outlive the interpreter holding them
+    probe.patches.applied.append("ProcessGroup hooks")

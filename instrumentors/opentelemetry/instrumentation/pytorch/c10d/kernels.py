@@ -10,9 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from opentelemetry.instrumentation.pytorch.observing import skip_frame
+from opentelemetry.instrumentation.pytorch.dynamo import unseen
 
-from torch_otel.capture.patches import Function, Patches
+from torch_otel.probe import (
+    Function,
+    Probe,
+)
 
 BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -28,17 +31,17 @@ def operators(namespace: str) -> Iterator[tuple[str, Any]]:
 def redispatch(operator: Any) -> Function:
     proceed = operator._handle.redispatch_boxed
 
-    @skip_frame
+    @unseen
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return proceed(keys & BELOW, *args, **kwargs)
 
     return kernel
 
 
-def register(patches: Patches, namespace: str, name: str, kernel: Function) -> None:
+def register(probe: Probe, namespace: str, name: str, kernel: Function) -> None:
     library = torch.library.Library(namespace, "IMPL")
-    patches.on_undo(library._destroy)
+    probe.on_undo(library._destroy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    patches.applied.append(f"{namespace}::{name}")
+    probe.patches.applied.append(f"{namespace}::{name}")

@@ -7,22 +7,21 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from time import perf_counter
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from opentelemetry.instrumentation.pytorch.c10d import kernels
-from opentelemetry.instrumentation.pytorch.observing import Call, observed, skip_frame
+from opentelemetry.instrumentation.pytorch.dynamo import unseen
 
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Function, Patches
-from torch_otel.capture.recorder import Recorder
-from torch_otel.lifecycle.runtime import Runtime
-from torch_otel.model.records import Collective, Failure, Pause
+from torch_otel.model.records import Issued
+from torch_otel.probe import Call, Function, Probe, guarded
 
-_SHORTEST_WAIT_S = 0.00002
+if TYPE_CHECKING:
+    from torch_otel.probe import Sequences
+
 _MOST_EXPECTED = 1024
+_MOST_OUTPUTS = 64
 _METHOD_STEMS = (
     "allreduce",
     "allgather",
@@ -39,107 +38,126 @@ _METHOD_STEMS = (
 )
 
 
+class Launch(NamedTuple):
+    """A call on its way through the backend. It belongs to the thread that issued it."""
+
+    issued: Issued
+    sequences: Sequences
+    synchronous: bool
+    waited_for_unseen: bool
+    """Its caller is about to wait for it in C++."""
+
+
 class _Local(threading.local):
-    unclaimed: Collective | None = None
-    """Launched on this thread, with its `Work` on the way back to Python."""
     group: Any = None
     """The group whose Python method is running, and so will return the `Work`."""
-    on_return: tuple[Callable[[Collective, Any, bool], object], Collective, bool] | None = None
-    wait_is_timed = False
-    """The next wait is a synchronous call's own, which its record covers."""
+    on_return: tuple[Callable[[Launch, Any], object], Launch] | None = None
+    unclaimed: tuple[Launch, bool] | None = None
+    """The last call launched, and whether it has a future."""
+    timed_work: weakref.ref[Any] | None = None
+    """A synchronous call's `Work`. The call's own record covers the wait for it."""
+    batch: list[Launch] | None = None
+    """The device calls of a coalescing block, which share the `Work` that ends it."""
 
 
 class Waits:
-    def __init__(self, patches: Patches, runtime: Runtime) -> None:
+    """Knows which calls each wait is for. Any thread may issue, and any other may wait."""
+
+    def __init__(self, probe: Probe) -> None:
         self.local = _Local()
         self.on_error: Callable[[BaseException], object] = lambda error: None
-        self._patches, self._runtime = patches, runtime
-        self._by_work: dict[int, tuple[weakref.ref[Any], Collective]] = {}
-        self._by_storage: dict[int, Collective] = {}
+        self._probe = probe
+        self._by_work: dict[int, tuple[weakref.ref[Any], list[Launch]]] = {}
+        self._by_storage: dict[int, Issued] = {}
         self._watching_tensors = False
 
-    def expect(self, call: Collective, output: Any) -> None:
+    def expect(self, issued: Issued, outputs: Sequence[Any]) -> None:
         """A functional collective is waited for by its output, and never shows Python a `Work`."""
-        if call.name in ("reduce_scatter", "recv"):
-            if len(self._by_storage) >= _MOST_EXPECTED:
-                self._by_storage.clear()
-            self._by_storage[output.untyped_storage().data_ptr()] = call
+        if len(self._by_storage) >= _MOST_EXPECTED:
+            self._by_storage.clear()
+        for address in filter(None, map(_storage, outputs[:_MOST_OUTPUTS])):
+            self._by_storage[address] = issued
+        if not self._watching_tensors:
+            self._watch_tensors()
 
-    def launched(self, call: Collective, synchronous: bool) -> None:
-        self.local.wait_is_timed = synchronous
-        if not synchronous:
-            self.local.unclaimed = call
-            if not (
-                self._watching_tensors or call.device_backend or call.origin in ("ddp", "fsdp")
-            ):
-                self._watch_tensors()
+    def launched(self, launch: Launch, has_future: bool) -> None:
+        local = self.local
+        if local.batch is not None and launch.issued.request.on_device:
+            local.batch.append(launch)
+        else:
+            local.unclaimed = launch, has_future
 
     @guarded
-    def claim(self, work: Any) -> None:
-        call, self.local.unclaimed = self.local.unclaimed, None
-        if call is None or work is None or call.end:
-            return
-        key = id(work)
+    def claim(self, work: Any, launches: list[Launch], has_future: bool) -> None:
+        key, communication = id(work), self._probe.communication
 
         @guarded
         def dropped(reference: object) -> None:
-            del self._by_work[key]
-            if call.timing == "wait" and not call.end:
-                call.timing, call.end = "launch", call.start
+            self._by_work.pop(key, None)
+            for launch in () if has_future else launches:
+                if not launch.issued.request.on_device:
+                    communication.abandoned(launch.issued)
 
-        self._by_work[key] = weakref.ref(work, dropped), call
+        self._by_work[key] = weakref.ref(work, dropped), launches
 
     def wait_for_work(self, waiting: Call) -> Iterator[None]:
         work = waiting.args[0]
-        call = self._by_work[id(work)][1] if id(work) in self._by_work else None
-        for _ in self._wait(waiting, call):
+        launches = self._by_work[id(work)][1] if id(work) in self._by_work else []
+        yield from self._wait(waiting, [launch.issued for launch in launches])
+        for issued, sequences, *_ in launches if waiting.error is None else ():
+            request = issued.request
+            if request.name == "recv" and request.peer is None and not request.on_device:
+                peer = sequences.group.ranks[work._source_rank()]
+                self._probe.communication.received_from(issued, sequences, peer)
+                del self._by_work[id(work)]
+
+    def start_coalescing(self, call: Call) -> None:
+        self.local.batch = []
+
+    def end_coalescing(self, call: Call) -> Iterator[None]:
+        """The backend launches the block's calls only now. Synchronous ones run on this stream."""
+        launches, self.local.batch = self.local.batch, None
+        if not launches:
+            return
+        if all(launch.synchronous for launch in launches):
+            yield from self._wait(call, [launch.issued for launch in launches])
+        else:
             yield
-            if call and call.name == "recv" and call.peer is None and waiting.error is None:
-                call.peer = call.group.ranks[work._source_rank()]
-                call.sequence = call.group.next_transfer("recv", call.peer)
+        if call.result is not None:
+            self.claim(call.result, launches, False)
 
     def _wait_for_tensors(self, waiting: Call) -> Iterator[None]:
         given = waiting.args[1]  # after the dispatch keys
         tensors = given if isinstance(given, list) else [given]
-        calls = [
-            self._by_storage.pop(tensor.untyped_storage().data_ptr(), None)
-            for tensor in (tensors if self._by_storage else ())
-            if tensor.layout is torch.strided and type(tensor) is torch.Tensor
-        ]
-        return self._wait(waiting, *calls)
+        found = (self._by_storage.pop(_storage(tensor), None) for tensor in tensors)
+        calls = [issued for issued in found if issued is not None]
+        if calls or self._by_storage:  # else this tensor has been waited for before
+            yield from self._wait(waiting, calls)
 
-    def _wait(self, waiting: Call, *maybe: Collective | None) -> Iterator[None]:
-        recorder, calls = self._runtime.recorder, [call for call in maybe if call is not None]
-        for call in calls:
-            call.awaited = True
-        start, on_device = perf_counter(), device_wait(recorder)
-        next(on_device, None)
-        yield
-        next(on_device, None)
-        if (now := perf_counter()) - start >= _SHORTEST_WAIT_S and recorder.awake:
-            recorder.add(Pause("wait", start, now))
-        for call in calls:
-            if waiting.error is not None or call.timing == "wait":
-                end(call, waiting.error)
+    def _wait(self, waiting: Call, calls: list[Issued]) -> Iterator[None]:
+        communication = self._probe.communication
+        wait = communication.begin_wait(calls)
+        try:
+            yield
+        finally:
+            communication.end_wait(wait, waiting.error)
 
     def _watch_tensors(self) -> None:
         """Only now: the kernel costs each wait some microseconds, and most jobs don't need it."""
         self._watching_tensors = True
         for name, operator in kernels.operators("_c10d_functional"):
             if name.startswith("wait_tensor"):
-                kernel = observed(
-                    self._patches, kernels.redispatch(operator), self._wait_for_tensors
-                )
-                kernels.register(self._patches, "_c10d_functional", name, kernel)
+                kernel = self._probe.observed(kernels.redispatch(operator), self._wait_for_tensors)
+                kernels.register(self._probe, "_c10d_functional", name, kernel)
 
 
-def install(patches: Patches, runtime: Runtime) -> Waits:
-    waits = Waits(patches, runtime)
+def install(probe: Probe) -> Waits:
+    waits = Waits(probe)
     local = waits.local
 
     def watch_method(original: Function) -> Function:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            local.group = self
+            local.group, local.unclaimed = self, None
             try:
                 work = original(self, *args, **kwargs)
             except BaseException as error:
@@ -149,9 +167,13 @@ def install(patches: Patches, runtime: Runtime) -> Waits:
                 local.group = None
             if deferred := local.on_return:
                 local.on_return = None
-                deferred[0](deferred[1], work, deferred[2])
-            if local.unclaimed:
-                waits.claim(work)
+                deferred[0](deferred[1], work)
+            if (launched := local.unclaimed) and isinstance(work, work_type):
+                local.unclaimed = None
+                if launched[1] and launched[0].synchronous:
+                    local.timed_work = weakref.ref(work)
+                else:
+                    waits.claim(work, [launched[0]], launched[1])
             return work
 
         return _named(method, original)
@@ -160,42 +182,28 @@ def install(patches: Patches, runtime: Runtime) -> Waits:
         def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
             return original(self, *args, **kwargs)
 
-        timed = observed(patches, _named(plain, original), waits.wait_for_work)
+        timed = probe.observed(_named(plain, original), waits.wait_for_work)
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if local.wait_is_timed:
-                local.wait_is_timed = False
+            if (covered := local.timed_work) is not None and covered() is self:
                 return original(self, *args, **kwargs)
             return timed(self, *args, **kwargs)
 
         return _named(wait, original)
 
-    group_type = torch.distributed.ProcessGroup
+    group_type, work_type = torch.distributed.ProcessGroup, torch.distributed.Work
     for name in list(vars(group_type)):
         if name.lstrip("_").startswith(_METHOD_STEMS):
-            patches.wrap(group_type, name, watch_method)
-    patches.wrap(torch.distributed.Work, "wait", watch_wait)
+            probe.patches.wrap(group_type, name, watch_method)
+    probe.patches.wrap(work_type, "wait", watch_wait)
+    probe.observe(group_type, "_start_coalescing", waits.start_coalescing)  # torch 2.8 to 2.16
+    probe.observe(group_type, "_end_coalescing", waits.end_coalescing)
     return waits
 
 
-def end(call: Collective, error: BaseException | None) -> None:
-    if not call.end:
-        if error is not None:
-            call.failure = Failure.of(error)
-        call.end = perf_counter()
-
-
-def device_wait(recorder: Recorder) -> Iterator[None]:
-    """A hook's body for a call that makes the current stream wait for communication."""
-    clock = recorder.device
-    if clock.times_collectives(recorder.steps.number) and (first := clock.mark()):
-        pause = Pause("wait", perf_counter(), 0.0)
-        yield
-        last = clock.mark()
-        clock.time(pause, first, last)
-        clock.release(first, last)
-        pause.end = pause.start  # the host doesn't wait
-        recorder.add(pause)
+def _storage(tensor: Any) -> int:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return int(tensor.untyped_storage().data_ptr()) if plain else 0
 
 
 def _named(wrapper: Function, original: Function) -> Function:
@@ -203,4 +211,4 @@ def _named(wrapper: Function, original: Function) -> Function:
     unless the calling frame has the method's name.
     """
     wrapper.__code__ = wrapper.__code__.replace(co_name=original.__name__)
-    return skip_frame(wrapper)
+    return unseen(wrapper)

@@ -11,10 +11,9 @@ from opentelemetry.instrumentation.pytorch.loop import (
     trainers,
 )
 
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.probe import Probe
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     for part in (data, phases, optimizers, fsdp, checkpoints, trainers):
-        part.install(patches, runtime)
+        part.install(probe)

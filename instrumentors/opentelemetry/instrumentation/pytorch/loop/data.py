@@ -2,73 +2,60 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
-from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import batches
-from opentelemetry.instrumentation.pytorch.observing import Call, observe, observed
 from torch.utils.data import dataloader
 
-from torch_otel.capture.device import Mark
-from torch_otel.capture.feeds import Feed, Fetch
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Patches
-from torch_otel.capture.recorder import Recorder
-from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.probe import (
+    Call,
+    Probe,
+    guarded,
+)
 
+if TYPE_CHECKING:
+    from torch_otel.probe import LoaderPass
 
-class _Local(threading.local):
-    fetching = False
-    """A loader inside a loader is part of the outer one's wait."""
-
-
-local = _Local()
 _count = guarded(batches.samples)
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
-    feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+def install(probe: Probe) -> None:
+    passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
 
     def start_pass(call: Call) -> Iterator[None]:
-        if local.fetching:
+        if probe.loop.fetching:
             return
-        feed = Feed(perf_counter())
-        yield from _fetch(runtime.recorder, call, feed, opening=True)
+        loader = probe.loop.new_loader_pass()
+        yield from _fetch(probe, call, loader, opening=True)
         if isinstance(call.result, dataloader._BaseDataLoaderIter):
-            feeds[call.result] = feed  # persistent workers reuse one iterator for every pass
+            passes[call.result] = loader  # persistent workers reuse one iterator for every pass
 
     def next_batch(call: Call) -> Iterator[None] | None:
-        if local.fetching:
+        loop, iterator = probe.loop, call.args[0]
+        if loop.fetching:
             return None
-        feed = feeds.get(call.args[0]) or feeds.setdefault(call.args[0], Feed(perf_counter()))
-        return _fetch(runtime.recorder, call, feed)
+        loader = passes.get(iterator) or passes.setdefault(iterator, loop.new_loader_pass())
+        return _fetch(probe, call, loader)
 
-    observe(patches, dataloader.DataLoader, "__iter__", start_pass)
-    observe(patches, dataloader._BaseDataLoaderIter, "__next__", next_batch)  # torch 2.8 to 2.16
+    probe.observe(dataloader.DataLoader, "__iter__", start_pass)
+    probe.observe(dataloader._BaseDataLoaderIter, "__next__", next_batch)  # torch 2.8 to 2.16
 
 
-def _fetch(recorder: Recorder, call: Call, feed: Feed, *, opening: bool = False) -> Iterator[None]:
-    def mark() -> Mark | None:
-        return recorder.device.mark() if threading.get_ident() == recorder.training_thread else None
-
-    start, start_mark = perf_counter(), mark()
-    local.fetching = True
-    yield
-    local.fetching = False
-    fetch = Fetch(feed, start, perf_counter(), opening, (start_mark, mark()))
-    if opening or isinstance(call.error, StopIteration):
-        samples = None
-    elif call.error is None:
-        samples = _count(call.result) or 0
-    else:
-        recorder.device.release(*fetch.marks)
-        return
-    evaluating = not (torch.is_grad_enabled() or recorder.steps.declared)
-    recorder.steps.fetched(fetch, samples, under_no_grad=evaluating)
+def _fetch(
+    probe: Probe, call: Call, loader: LoaderPass, *, opening: bool = False
+) -> Iterator[None]:
+    loop = probe.loop
+    start = loop.begin_fetch()
+    try:
+        yield
+    finally:
+        samples = 0 if opening or call.error else _count(call.result) or 0
+        no_grad = not torch.is_grad_enabled()
+        loop.end_fetch(loader, start, call.error, samples, opening=opening, under_no_grad=no_grad)
 
 
 class Watched:
@@ -82,6 +69,7 @@ class Watched:
     def __iter__(self) -> Watched:
         return self
 
+    @unseen
     def __next__(self) -> Any:
         return self._next(self._iterator)
 
@@ -102,8 +90,8 @@ class Watcher:
     It holds neither, so a loader's workers end when they would without us.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
         self._passes: dict[int, _Pass] = {}
 
     def watch(self, consumer: object, iterator: Any) -> Any:
@@ -117,18 +105,18 @@ class Watcher:
         if known is None:
             weakref.finalize(consumer, self._passes.pop, id(consumer), None)
         if known is None or not known.reads(iterator):
-            known = self._passes[id(consumer)] = _Pass(self._runtime, iterator)
+            known = self._passes[id(consumer)] = _Pass(self._probe, iterator)
         return known.watched(iterator)
 
 
 class _Pass:
-    def __init__(self, runtime: Runtime, iterator: Any) -> None:
-        self._runtime, self._id, self._feed = runtime, id(iterator), Feed(perf_counter())
+    def __init__(self, probe: Probe, iterator: Any) -> None:
+        self._probe, self._id, self._loader = probe, id(iterator), probe.loop.new_loader_pass()
         self._alive: Callable[[], object] = lambda: True
         if type(iterator).__weakrefoffset__:
             self._alive = weakref.ref(iterator)
         self._watched: Callable[[], Watched | None] = lambda: None
-        self._timed_next = observed(runtime.patches, next, self._next_batch)
+        self._timed_next = probe.observed(next, self._next_batch)
 
     def reads(self, iterator: Any) -> bool:
         return self._id == id(iterator) and self._alive() is not None
@@ -139,8 +127,8 @@ class _Pass:
         return watched
 
     def _next_batch(self, call: Call) -> Iterator[None]:
-        if local.fetching:
+        if self._probe.loop.fetching:
             return
-        if self._feed.exhausted and not self._feed.batches:  # a new iterator at an old address
-            self._feed = Feed(perf_counter())
-        yield from _fetch(self._runtime.recorder, call, self._feed)
+        if self._loader.exhausted and not self._loader.batches:  # a new iterator at an old address
+            self._loader = self._probe.loop.new_loader_pass()
+        yield from _fetch(self._probe, call, self._loader)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch
-from opentelemetry.instrumentation.pytorch.observing import Call, observe, skip_frame
+from opentelemetry.instrumentation.pytorch.dynamo import skip_frame
 from torch.optim import optimizer as optim
 
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.probe import (
+    Call,
+    Probe,
+    guarded,
+)
 
 _OPTIMIZER_FILE = optim.Optimizer.profile_hook_step.__code__.co_filename
 
@@ -23,37 +27,51 @@ class _Local(threading.local):
     scaling = False
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     local = _Local()
+    known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def track(optimizer: Any) -> None:
+        if id(optimizer) not in known:
+            known[id(optimizer)] = optimizer
+            probe.loop.optimizer_made(id(optimizer))
+            weakref.finalize(optimizer, forget, id(optimizer)).atexit = False
+
+    @guarded
+    def forget(key: int) -> None:
+        probe.loop.optimizer_gone(key)
 
     @guarded
     def before() -> None:
         if not local.scaling:
-            steps = runtime.recorder.steps
-            steps.enter_optimizer(_depth() if steps.optimizer_depth else 1)
+            loop = probe.loop
+            loop.enter_optimizer(_depth() if loop.optimizer_depth else 1)
 
     @guarded
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not local.scaling:
-            steps = runtime.recorder.steps
-            steps.leave_optimizer(
-                1 if steps.optimizer_depth == 1 else max(_depth(), 1), id(optimizer)
+            loop = probe.loop
+            track(optimizer)  # one that was unpickled or copied has run no constructor
+            loop.leave_optimizer(
+                1 if loop.optimizer_depth == 1 else max(_depth(), 1), id(optimizer)
             )
 
     def scaled_step(call: Call) -> Iterator[None]:
         if local.scaling:
             return
-        steps, depth = runtime.recorder.steps, _depth() + 1
-        steps.enter_optimizer(depth)
+        loop, depth = probe.loop, _depth() + 1
+        loop.enter_optimizer(depth)
         local.scaling = True
-        yield
-        local.scaling = False
+        try:
+            yield
+        finally:
+            local.scaling = False
         if call.error is None:
-            steps.leave_optimizer(depth, id(call.argument(1, "optimizer")))
+            loop.leave_optimizer(depth, id(call.argument(1, "optimizer")))
 
     def construct(call: Call) -> Iterator[None]:
         yield
-        runtime.recorder.steps.new_optimizer()
+        track(call.args[0])
 
     # A compiled optimizer keeps its graphs and breaks if Dynamo traces through the pre-hook, which
     # then doesn't run, and steps out for the post-hook. Every optimizer imports Dynamo.
@@ -63,13 +81,26 @@ def install(patches: Patches, runtime: Runtime) -> None:
             before()
 
     def add_post_hook(dynamo: Any) -> None:
-        patches.on_undo(optim.register_optimizer_step_post_hook(dynamo.disable(after)).remove)
+        probe.on_undo(optim.register_optimizer_step_post_hook(dynamo.disable(after)).remove)
 
-    patches.on_undo(optim.register_optimizer_step_pre_hook(pre_hook).remove)
-    patches.when_imported("torch._dynamo", add_post_hook)
-    patches.applied.append("Optimizer.step hooks")
-    observe(patches, optim.Optimizer, "__init__", construct)
-    observe(patches, torch.amp.GradScaler, "step", scaled_step)
+    probe.on_undo(optim.register_optimizer_step_pre_hook(pre_hook).remove)
+    probe.when_imported("torch._dynamo", add_post_hook)
+    probe.patches.applied.append("Optimizer.step hooks")
+    probe.observe(optim.Optimizer, "__init__", construct)
+    probe.observe(torch.amp.GradScaler, "step", scaled_step)
+    for optimizer in _existing():
+        track(optimizer)
+
+
+def _existing() -> list[Any]:
+    """Those made before we were instrumenting. Without them, each backward pass would be a step."""
+    classes, found = [optim.Optimizer], []
+    while classes:
+        found.append(classes.pop())
+        classes += found[-1].__subclasses__()
+    # A constructor marks its class's `step`, so most processes are spared the search.
+    used = {cls for cls in found if getattr(cls.step, "hooked", False)}
+    return [each for each in gc.get_referrers(*used) if type(each) in used] if used else []
 
 
 def _depth() -> int:

@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from opentelemetry.instrumentation.pytorch.observing import Call, observe, skip_frame
+from opentelemetry.instrumentation.pytorch.dynamo import unseen
 
-from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Function, Patches
-from torch_otel.lifecycle.runtime import Runtime
-from torch_otel.model.records import Phase
+from torch_otel.model.records import Began
+from torch_otel.probe import (
+    Call,
+    Function,
+    Probe,
+    guarded,
+)
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     def backward(call: Call) -> Iterator[None]:
-        steps = runtime.recorder.steps
         # `autograd.grad` comes this way too, as part of a forward pass or a compilation.
-        if call.kwargs.get("accumulate_grad") and (phase := steps.enter("backward")):
-            yield
-            steps.leave(phase, call.error)
+        if not call.kwargs.get("accumulate_grad"):
+            return
+        loop = probe.loop
+        for loss in call.args[0][:1]:
+            if isinstance(loss, torch.Tensor) and not loss.is_cpu and not loss.is_meta:
+                loop.trains_on_device(loss.get_device())
+        if phase := loop.enter("backward"):
+            try:
+                yield
+            finally:
+                loop.leave(phase, call.error)
 
     @guarded
     def back_in_training() -> None:
-        runtime.recorder.steps.evaluation_ended()
+        probe.loop.evaluation_ended()
 
     def watch_train(original: Function) -> Function:
-        @skip_frame
+        @unseen
         def train(self: Any, *args: Any, **kwargs: Any) -> Any:  # runs per module: kept bare
             evaluating = not getattr(self, "training", True)  # a frozen script has none
             result = original(self, *args, **kwargs)
@@ -38,27 +49,30 @@ def install(patches: Patches, runtime: Runtime) -> None:
         return train
 
     # Private, torch 2.8 to 2.16. Tensor subclasses and Dynamo know `backward` by its identity.
-    observe(patches, torch.autograd, "_engine_run_backward", backward)
-    patches.wrap(torch.nn.Module, "train", watch_train)
+    probe.observe(torch.autograd, "_engine_run_backward", backward)
+    probe.patches.wrap(torch.nn.Module, "train", watch_train)
+
+
+class _Local(threading.local):
+    running: tuple[int, Began] | None = None
 
 
 class ForwardPasses:
-    """Those of a wrapper's root modules. One without gradients is evaluation."""
+    """Those of a wrapper's root modules, on any thread. One without gradients is evaluation."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._running: tuple[int, Phase] | None = None
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._local = probe, _Local()
 
     def begin(self, root: object) -> None:
-        steps = self._runtime.recorder.steps
+        loop = self._probe.loop
         training = torch.is_grad_enabled() and getattr(root, "training", True)
-        if (training or steps.declared) and (phase := steps.enter("forward")):
-            self._running = id(root), phase
+        if (training or loop.in_declared_step) and (phase := loop.enter("forward")):
+            self._local.running = id(root), phase
 
     def end(self, root: object, error: BaseException | None = None) -> None:
-        steps = self._runtime.recorder.steps
-        if self._running and self._running[0] == id(root):
-            (_, phase), self._running = self._running, None
-            steps.leave(phase, error)
-        elif not torch.is_grad_enabled() and steps.phases.current is None:
-            steps.evaluation_ended()
+        loop, running = self._probe.loop, self._local.running
+        if running and running[0] == id(root):
+            self._local.running = None
+            loop.leave(running[1], error)
+        elif not torch.is_grad_enabled() and not loop.in_phase:
+            loop.evaluation_ended()

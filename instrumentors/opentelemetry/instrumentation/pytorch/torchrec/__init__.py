@@ -5,11 +5,10 @@ from __future__ import annotations
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.torchrec import estimators, pipelines, planner
 
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.probe import Probe
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     for part in (planner, estimators, pipelines):
-        part.install(patches, runtime)
-    patches.replace(origins.Marks, "torchrec", True)
+        part.install(probe)
+    probe.patches.replace(origins.Seen, "torchrec", True)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from opentelemetry.instrumentation.pytorch.observing import Call, observe_subclasses, operation
 from opentelemetry.instrumentation.pytorch.torchrec import planner
 from opentelemetry.instrumentation.pytorch.torchrec.reading import class_name, gather, text
 
-from torch_otel.capture import guard
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Operation
+from torch_otel.model.records import Attributes
+from torch_otel.probe import (
+    Call,
+    Probe,
+    count_dropped,
+)
 
 MOST_SPANS_IN_A_PLAN = 32
 """Some proposers estimate again for every proposal."""
@@ -29,30 +30,28 @@ _BANDWIDTHS = {
 _PIPELINE_TYPE = names.ESTIMATE_PREFIX + "pipeline_type"
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
 
-    def estimate(call: Call) -> Iterator[None] | None:
+    def estimate(call: Call) -> Iterator[None]:
         estimator, search = call.args[0], planner.local.search
         options = call.argument(1, "sharding_options")
         if search is not None:
             search.estimates += 1
             if search.estimates > MOST_SPANS_IN_A_PLAN:
-                guard.dropped["spans"] += 1
-                return None
+                count_dropped("spans")
+                return
         topology = _topology(estimator) or (search and _topology(search.planner))
         attributes = _inputs(estimator, topology, options, call.argument(2, "sharder_data_map"))
         if search is not None and _PIPELINE_TYPE in attributes:
             search.pipeline_types.append(attributes[_PIPELINE_TYPE])
-
-        def describe(record: Operation) -> None:
+        with probe.operation(call, names.ESTIMATE, attributes) as operation:
+            yield
             if call.error is None:
-                record.attributes.update(_outputs(options))
+                operation.attributes.update(_outputs(options))
 
-        return operation(runtime.recorder, call, names.ESTIMATE, attributes, describe)
-
-    patches.when_imported(
+    probe.when_imported(
         "torchrec.distributed.planner.types",
-        lambda module: observe_subclasses(patches, module.ShardEstimator, "estimate", estimate),
+        lambda module: probe.observe_subclasses(module.ShardEstimator, "estimate", estimate),
     )
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from opentelemetry.instrumentation.pytorch.loop.data import Watcher
-from opentelemetry.instrumentation.pytorch.observing import Call, observe_subclasses, operation
 from opentelemetry.instrumentation.pytorch.torchrec import plans
 from opentelemetry.instrumentation.pytorch.torchrec.reading import (
     MOST_DESCRIBED,
@@ -17,10 +16,12 @@ from opentelemetry.instrumentation.pytorch.torchrec.reading import (
     text,
 )
 
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Operation
+from torch_otel.model.records import Attributes
+from torch_otel.probe import (
+    Call,
+    Probe,
+)
 
 _ESTIMATED_AS = {
     "PrefetchTrainPipelineSparseDist": "train_prefetch_sparse_dist",
@@ -30,61 +31,57 @@ _ESTIMATED_AS = {
 """The `PipelineType` that tells the storage estimator about each family."""
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
-    watcher = Watcher(runtime)
+def install(probe: Probe) -> None:
+    watcher, process = Watcher(probe), probe.process
 
     def construct(call: Call) -> Iterator[None]:
         pipeline = call.args[0]
-        runtime.recorder.crash_notes[names.PIPELINE_CLASS] = class_name(pipeline)
+        process.add_crash_note(names.PIPELINE_CLASS, class_name(pipeline))
         attributes = {**_scalar_options(call), names.PIPELINE_CLASS: class_name(pipeline)}
         families = (_ESTIMATED_AS.get(cls.__name__) for cls in type(pipeline).__mro__)
         if family := next(filter(None, families), None):
             attributes[names.PIPELINE_TYPE] = family
-        return operation(runtime.recorder, call, names.PIPELINE_INIT, attributes)
+        with probe.operation(call, names.PIPELINE_INIT, attributes):
+            yield
 
     def progress(call: Call) -> Iterator[None]:
-        pipeline, steps = call.args[0], runtime.recorder.steps
+        pipeline, loop = call.args[0], probe.loop
         iterator = call.argument(1, "dataloader_iter")
         # One that has already met the iterator bare must go on seeing it so.
         if iterator is not None and getattr(pipeline, "_dataloader_iter", None) is not iterator:
             call.replace(1, "dataloader_iter", watcher.watch(pipeline, iterator))
-        step = steps.declare(mode=_mode(pipeline))
-        steps.open.attributes[names.PIPELINE_CLASS] = class_name(pipeline)
-        runtime.recorder.crash_notes[names.PIPELINE_CLASS] = class_name(pipeline)
-        yield
+        process.add_crash_note(names.PIPELINE_CLASS, class_name(pipeline))
+        step = loop.declare_step(mode=_mode(pipeline))
+        loop.annotate_step({names.PIPELINE_CLASS: class_name(pipeline)})
         if step is None:
             return
-        # A staged pipeline ends with None. One that trained may return the model's None.
-        idle = not (step.passes or step.optimizers)
-        if isinstance(call.error, StopIteration) or (
-            idle and not call.error and call.result is None
-        ):
-            steps.cancel_declared(step)
-        else:
-            steps.end_declared(step, call.error)
+        try:
+            yield
+        finally:
+            # A staged pipeline ends with None. One that trained may return the model's None.
+            spent = not (step.trained or call.error) and call.result is None
+            if spent or isinstance(call.error, StopIteration):
+                step.cancel()
+            else:
+                step.end(call.error)
 
     def shard(call: Call) -> Iterator[None]:
-        def describe(record: Operation) -> None:
+        attributes = {names.MODEL_PARALLEL_PREFIX + "class": class_name(call.args[0])}
+        with probe.operation(call, names.MODEL_PARALLEL_INIT, attributes) as operation:
+            yield
             plan = vars(call.args[0]).get("_plan") or _bound(call).get("plan")
             if plan is not None and (found := attempt(lambda: plans.fingerprint(plan), "plan")):
-                record.attributes[names.PLAN_FINGERPRINT] = found
-                runtime.recorder.crash_notes[names.PLAN_FINGERPRINT] = found
-
-        attributes = {names.MODEL_PARALLEL_PREFIX + "class": class_name(call.args[0])}
-        yield from operation(
-            runtime.recorder, call, names.MODEL_PARALLEL_INIT, attributes, describe
-        )
+                operation.attributes[names.PLAN_FINGERPRINT] = found
+                process.add_crash_note(names.PLAN_FINGERPRINT, found)
 
     def patch_pipelines(module: Any) -> None:
-        observe_subclasses(patches, module.TrainPipeline, "__init__", construct)
-        observe_subclasses(patches, module.TrainPipeline, "progress", progress)
+        probe.observe_subclasses(module.TrainPipeline, "__init__", construct)
+        probe.observe_subclasses(module.TrainPipeline, "progress", progress)
 
-    patches.when_imported("torchrec.distributed.train_pipeline.train_pipelines", patch_pipelines)
-    patches.when_imported(
+    probe.when_imported("torchrec.distributed.train_pipeline.train_pipelines", patch_pipelines)
+    probe.when_imported(
         "torchrec.distributed.model_parallel",
-        lambda module: observe_subclasses(
-            patches, module.DistributedModelParallel, "__init__", shard
-        ),
+        lambda module: probe.observe_subclasses(module.DistributedModelParallel, "__init__", shard),
     )
 
 

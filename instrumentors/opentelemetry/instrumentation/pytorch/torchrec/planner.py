@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from opentelemetry.instrumentation.pytorch.observing import (
-    Call,
-    observe,
-    observe_subclasses,
-    operation,
-)
 from opentelemetry.instrumentation.pytorch.torchrec import plans
 from opentelemetry.instrumentation.pytorch.torchrec.plans import Search
 from opentelemetry.instrumentation.pytorch.torchrec.reading import attempt, class_name, text
 from torchrec.distributed.types import ShardingPlanner
 
-from torch_otel.capture.patches import Patches
-from torch_otel.capture.recorder import Recorder
-from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model import names
-from torch_otel.model.records import Failure, Operation
+from torch_otel.model.records import Failure
+from torch_otel.probe import (
+    Call,
+    Probe,
+)
+
+if TYPE_CHECKING:
+    from torch_otel.probe import Operation
 
 EXPORT_WAIT_S = 1.0
 
@@ -35,66 +32,68 @@ class _Local(threading.local):
 local = _Local()
 
 
-def install(patches: Patches, runtime: Runtime) -> None:
+def install(probe: Probe) -> None:
     def plan(call: Call) -> Iterator[None]:
         search = Search(call.args[0], call.argument(1, "module"), call.argument(2, "sharders"))
+        with probe.operation(call, names.PLAN, plans.inputs(search)) as operation:
+            outer, local.search = local.search, search
+            try:
+                yield
+            finally:
+                local.search = outer
+            _describe(probe, operation, search, call)
+        probe.process.flush(EXPORT_WAIT_S)  # the next thing to happen may be an out-of-memory kill
 
-        def describe(record: Operation) -> None:
-            local.search = None
-            _describe(runtime.recorder, record, search, call)
-
-        inputs = plans.inputs(search)
-        local.search = search
-        yield from operation(runtime.recorder, call, names.PLAN, inputs, describe)
-        runtime.flush(EXPORT_WAIT_S)  # the next thing to happen may be an out-of-memory kill
-
-    def collective_plan(call: Call) -> Iterator[None] | None:
-        def describe(record: Operation) -> None:
-            if call.error is None:
-                record.attributes[names.PLAN_FINGERPRINT] = plans.fingerprint(call.result)
-
+    def collective_plan(call: Call) -> Iterator[None]:
         if not torch.distributed.is_initialized():
-            return None
+            return
         if torch.distributed.get_rank(call.argument(3, "pg")) == 0:
-            return None  # this rank plans
+            return  # this rank plans
         attributes = {names.PLAN_PREFIX + "planner": class_name(call.args[0])}
-        return operation(runtime.recorder, call, names.PLAN_WAIT, attributes, describe)
+        with probe.operation(call, names.PLAN_WAIT, attributes) as operation:
+            yield
+            if call.error is None:
+                operation.attributes[names.PLAN_FINGERPRINT] = plans.fingerprint(call.result)
 
     def patch_parts(module: Any) -> None:
-        observe_subclasses(patches, module.StorageReservation, "reserve", _reserve)
-        observe_subclasses(patches, module.Enumerator, "enumerate", _enumerate)
-        observe_subclasses(patches, module.Partitioner, "partition", _partition)
+        probe.observe_subclasses(module.StorageReservation, "reserve", _reserve)
+        probe.observe_subclasses(
+            module.Enumerator, "enumerate", lambda call: _enumerate(probe, call)
+        )
+        probe.observe_subclasses(
+            module.Partitioner, "partition", lambda call: _partition(probe, call)
+        )
 
-    observe_subclasses(patches, ShardingPlanner, "plan", plan)
-    observe_subclasses(patches, ShardingPlanner, "collective_plan", collective_plan)
-    patches.when_imported("torchrec.distributed.planner.types", patch_parts)
-    patches.when_imported(
+    probe.observe_subclasses(ShardingPlanner, "plan", plan)
+    probe.observe_subclasses(ShardingPlanner, "collective_plan", collective_plan)
+    probe.when_imported("torchrec.distributed.planner.types", patch_parts)
+    probe.when_imported(
         "torchrec.distributed.planner.planners",
-        lambda module: observe(patches, module, "to_sharding_plan", _choose),
+        lambda module: probe.observe(module, "to_sharding_plan", _choose),
     )
 
 
-def _describe(recorder: Recorder, record: Operation, search: Search, call: Call) -> None:
+def _describe(probe: Probe, operation: Operation, search: Search, call: Call) -> None:
     labels = {names.ERROR_TYPE: Failure.of(call.error).type} if call.error else {}
-    recorder.points.append((names.PLAN_DURATION, perf_counter() - record.start, labels))
-    record.attributes.update(plans.effort(search))
+    probe.measure(names.PLAN_DURATION, probe.now() - operation.start, labels)
+    operation.attributes.update(plans.effort(search))
     if call.error is not None:
-        record.attributes.update(plans.failure(search, call.error))
+        operation.attributes.update(plans.failure(search, call.error))
     else:
-        record.attributes.update(plans.result(search, call.result))
+        operation.attributes.update(plans.result(search, call.result))
     tables = attempt(lambda: plans.tables(search, call.result), names.TABLE_EVENT) or []
-    record.attributes[names.PLAN_PREFIX + "tables"] = len(tables)
-    record.events = [(names.TABLE_EVENT, table) for table in tables]
-    record.omitted_events_attribute = names.PLAN_TABLES_OMITTED
-    if found := record.attributes.get(names.PLAN_FINGERPRINT):
-        recorder.crash_notes[names.PLAN_FINGERPRINT] = found
+    operation.attributes[names.PLAN_PREFIX + "tables"] = len(tables)
+    operation.events = [(names.TABLE_EVENT, table) for table in tables]
+    operation.omitted_events_attribute = names.PLAN_TABLES_OMITTED
+    if found := operation.attributes.get(names.PLAN_FINGERPRINT):
+        probe.process.add_crash_note(names.PLAN_FINGERPRINT, found)
     for tier in ("hbm", "ddr"):
         for statistic, which in (("max", "fullest"), ("mean", "mean")):
             if (
-                size := record.attributes.get(f"{names.PLAN_PREFIX}{tier}.{statistic}")
+                size := operation.attributes.get(f"{names.PLAN_PREFIX}{tier}.{statistic}")
             ) is not None:
                 labels = {names.PLAN_TIER: tier, names.PLAN_STATISTIC: which}
-                recorder.set_gauge(names.PLAN_MEMORY, size, labels)
+                probe.measure(names.PLAN_MEMORY, size, labels)
 
 
 def _reserve(call: Call) -> Iterator[None]:
@@ -103,19 +102,19 @@ def _reserve(call: Call) -> Iterator[None]:
         search.reserved = call.result
 
 
-def _enumerate(call: Call) -> Iterator[None]:
+def _enumerate(probe: Probe, call: Call) -> Iterator[None]:
     if search := local.search:
-        start = perf_counter()
+        start = probe.now()
         yield
-        search.enumerate_time += perf_counter() - start
+        search.enumerate_time += probe.now() - start
         search.options = call.result
 
 
-def _partition(call: Call) -> Iterator[None]:
+def _partition(probe: Probe, call: Call) -> Iterator[None]:
     if search := local.search:
-        start = perf_counter()
+        start = probe.now()
         yield
-        search.partition_time += perf_counter() - start
+        search.partition_time += probe.now() - start
         search.proposals += 1
         if call.error is None:
             search.feasible += 1

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch_otel.capture.guard import warn_once
 from torch_otel.model.records import Attributes
+from torch_otel.probe import (
+    warn_once,
+)
 
 TIERS = ("hbm", "ddr", "ssd")
 MOST_LISTED = 1024

@@ -1,4 +1,4 @@
-"""Runs a hook around a call without changing it, and keeps our code out of `torch.compile`.
+"""Runs a hook around a call without changing the call, its warnings or how it compiles.
 
 The wrappers are plain functions, which Dynamo traces through. A wrapt proxy would break the graph.
 """
@@ -7,22 +7,21 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
-
-from torch._C._dynamo import eval_frame
-from torch.compiler import is_dynamo_compiling
 
 from torch_otel.capture.guard import guarded, part_name
 from torch_otel.capture.patches import Function, Patches
-from torch_otel.capture.recorder import Recorder
-from torch_otel.model.records import Attributes, Operation
 
 F = TypeVar("F", bound=Function)
+_HIDDEN = " (hidden from warnings, as importlib._bootstrap is)"
 
 
 class Call:
-    """A call as a hook sees it: the arguments before its `yield`, and the outcome after."""
+    """A call as a hook sees it: the arguments before its `yield`, and the outcome after.
+
+    It belongs to the calling thread, and must not be kept, since it holds the job's tensors.
+    """
 
     __slots__ = ("args", "error", "kwargs", "result")
 
@@ -42,39 +41,61 @@ class Call:
 
 
 Hook = Callable[[Call], Iterator[None] | None]
+"""A plain function runs before the call. A generator runs the call at its one `yield`."""
 
 
-def skip_frame(function: F, *, and_callees: bool = False) -> F:
-    """Dynamo must not compile this function when it runs under a compiled one. torch 2.8 to 2.16."""
-    action = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(
-        action.SKIP, action.SKIP if and_callees else action.DEFAULT
-    )
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+def _is_compiling() -> bool:
+    return False
+
+
+def respect_compiler(
+    is_compiling: Callable[[], bool], skip: Callable[[Function, bool], object]
+) -> None:
+    """Keep hooks out of a compiler. `skip` exempts a function's code, and optionally its callees."""
+    global _is_compiling
+    _is_compiling = is_compiling
+    # All wrappers share one code object, and so do all guards.
+    skip(observed(Patches(), len, lambda call: None), False)
+    skip(guarded(respect_compiler), True)
+
+
+def hidden_from_warnings(function: F) -> F:
+    """`warnings.warn(stacklevel=2)` would name our wrapper, where it should name the user's line.
+
+    Python's only way to pass over a frame, in `warnings` and `logging` alike, is the one for its
+    import machinery: a file name with both of those words. Tracebacks still find the source.
+    """
+    function.__code__ = _hidden(function.__code__)
     return function
 
 
-skip_frame(guarded(skip_frame), and_callees=True)  # all guards share one code object
+@functools.cache
+def _hidden(code: Any) -> Any:
+    return code.replace(co_filename=code.co_filename + _HIDDEN)
 
 
 def observed(patches: Patches, original: Function, hook: Hook) -> Function:
+    """`original`, with `hook` around it. The hook's `finally` blocks run whatever happens."""
+
     def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Iterator[None]] | None:
         call = Call(args, kwargs)
         rest = hook(call)
         return (call, rest) if rest is not None and next(rest, True) is None else None
 
-    def after(call: Call, rest: Iterator[None]) -> None:
-        try:
-            next(rest, None)
-        finally:
-            call.error = None  # or the exception and its frames would form a cycle
+    def after(rest: Iterator[None]) -> bool:
+        return next(rest, True) is True
+
+    def clean_up(rest: Iterator[None]) -> None:
+        if isinstance(rest, Generator):
+            rest.close()
 
     part = part_name(hook)
     begin, end = guarded(before, f"{part}.before"), guarded(after, f"{part}.after")
+    close = guarded(clean_up, f"{part}.clean_up")
 
-    @skip_frame
+    @hidden_from_warnings
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        state = None if is_dynamo_compiling() or not patches.active else begin(args, kwargs)
+        state = None if _is_compiling() or not patches.active else begin(args, kwargs)
         if state is None:
             return original(*args, **kwargs)
         call, rest = state
@@ -82,9 +103,11 @@ def observed(patches: Patches, original: Function, hook: Hook) -> Function:
             call.result = original(*call.args, **call.kwargs)
         except BaseException as error:
             call.error = error
-            end(call, rest)
             raise
-        end(call, rest)
+        finally:
+            if not end(rest):  # it is switched off, has a fault, or yielded again
+                close(rest)
+            call.error = None  # or the exception and its frames would form a cycle
         return call.result
 
     wrapper.observed_by = patches  # type: ignore[attr-defined]
@@ -103,14 +126,16 @@ def observe_subclasses(patches: Patches, base: type, name: str, hook: Hook) -> N
     def outermost(call: Call) -> Iterator[None]:
         if getattr(local, "inside", False):
             return
-        rest = hook(call)
-        if rest is not None:
-            next(rest, None)
         local.inside = True
-        yield
-        local.inside = False
-        if rest is not None:
-            next(rest, None)
+        try:
+            ran = False
+            for _ in hook(call) or ():
+                ran = True
+                yield
+            if not ran:
+                yield
+        finally:
+            local.inside = False
 
     @guarded
     def patch(cls: Any) -> None:
@@ -126,6 +151,7 @@ def observe_subclasses(patches: Patches, base: type, name: str, hook: Hook) -> N
 
     inherited = vars(base).get("__init_subclass__")
 
+    @hidden_from_warnings
     def init_subclass(cls: type, /, **kwargs: Any) -> None:
         if inherited is None:
             super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
@@ -136,20 +162,3 @@ def observe_subclasses(patches: Patches, base: type, name: str, hook: Hook) -> N
 
     patch(base)
     patches.replace(base, "__init_subclass__", classmethod(init_subclass))
-
-
-def operation(
-    recorder: Recorder,
-    call: Call,
-    name: str,
-    attributes: Attributes | None = None,
-    describe: Callable[[Operation], object] | None = None,
-) -> Iterator[None]:
-    """A hook's body that gives the call a span. `describe` adds to it once the call is over."""
-    record = recorder.begin(name, attributes)
-    yield
-    try:
-        if describe is not None:
-            describe(record)
-    finally:
-        recorder.finish(record, call.error)

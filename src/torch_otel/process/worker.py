@@ -1,4 +1,4 @@
-"""Our two threads: one reduces records and writes spans, the other flushes the providers.
+"""Our two threads: one processes records and writes spans, the other flushes the providers.
 
 A flush can block for as long as a collector is silent, and the watchdog must not wait for it.
 """
@@ -9,16 +9,15 @@ import os
 import threading
 from collections.abc import Iterator
 from math import inf
-from time import perf_counter
 from typing import Any
 
-from opentelemetry import context, metrics, trace
+from opentelemetry import metrics, trace
 
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.recorder import Recorder
 from torch_otel.model.records import Attributes, Failure
-from torch_otel.process import meters
-from torch_otel.process.reducer import Reducer
+from torch_otel.process import meters, sdk_internals
+from torch_otel.process.processor import Processor
 from torch_otel.process.spans import SpanWriter
 from torch_otel.process.totals import Point
 
@@ -28,7 +27,11 @@ _HISTOGRAMS_EVERY_S = 10.0
 _MOST_UNRECORDED = 2000
 
 
-class Pump:
+class Worker:
+    """Gives the `Processor` its turns. A flush, an exit or the SDK's reader may take one too, so
+    turns hold a lock. No training thread ever waits for it unless the job asked to flush.
+    """
+
     def __init__(
         self,
         recorder: Recorder,
@@ -36,18 +39,19 @@ class Pump:
         meter_provider: metrics.MeterProvider | None,
         metrics_every_s: float | None = None,
     ) -> None:
-        self.writer = SpanWriter(tracer_provider)
-        self.reducer = Reducer(recorder, self.writer)
+        self._now = recorder.clock.now
+        self._nudge = threading.Event()
+        self.writer = SpanWriter(tracer_provider, recorder.clock)
+        self.processor = Processor(recorder, self.writer, self._nudge.set)
         self._recorder = recorder
         self._meter_provider = meter_provider
         self._meters = meters.of(meter_provider or metrics.get_meter_provider())
         self._meters.follow(self._points)
         self._metrics_every_s = metrics_every_s
-        self._metrics_due_at = perf_counter() + (metrics_every_s or inf)
+        self._metrics_due_at = self._now() + (metrics_every_s or inf)
         self._histograms_due_at = 0.0
         self._turning = threading.RLock()
         self._stopped = False
-        self._nudge = threading.Event()
         # Half of the SDK's queue, which drops what doesn't fit. The rest is for the user's spans.
         queue_size = os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", "").strip()
         self._window = max(1, int(queue_size) // 2) if queue_size.isdecimal() else 1024
@@ -55,10 +59,10 @@ class Pump:
         self._flushes = threading.Condition()
         self._requested = self._completed = 0
         self._metrics_too = False
-        recorder.would_trace = self.reducer.traces.lane_context
+        recorder.would_trace = self.processor.sampling.lane_context
 
     def start(self) -> None:
-        for name, loop in (("torch-otel", self._reduce), ("torch-otel-flush", self._flush)):
+        for name, loop in (("torch-otel", self._process), ("torch-otel-flush", self._flush)):
             threading.Thread(target=loop, name=name, daemon=True).start()
 
     def stop(self) -> None:
@@ -71,17 +75,19 @@ class Pump:
         if not self._turning.acquire(timeout=2):  # a span processor of the user's is stuck
             return
         try:
-            stalled = not self.reducer.exited and self.reducer.turn(everything=everything)
-            due = collecting or perf_counter() >= self._histograms_due_at
-            due = due or self.reducer.totals.unrecorded > _MOST_UNRECORDED
-            settled = not self._recorder.joining or self._recorder.steps.number
+            stalled = not self.processor.exited and self.processor.turn(everything=everything)
+            due = collecting or self._now() >= self._histograms_due_at
+            due = due or self.processor.totals.unrecorded > _MOST_UNRECORDED
+            settled = self.processor.is_settled
             if everything or stalled or (due and settled):
                 self._record_histograms()
             self._write_spans(urgent=stalled)
         finally:
             self._turning.release()
-        if stalled or perf_counter() >= self._metrics_due_at:
-            self._metrics_due_at = perf_counter() + (self._metrics_every_s or inf)
+        for metric in () if collecting else list(self.processor.totals.measured):
+            self._meters.define_gauge(metric)
+        if stalled or self._now() >= self._metrics_due_at:
+            self._metrics_due_at = self._now() + (self._metrics_every_s or inf)
             self._request_flush(metrics_too=True)
         elif self._written > self._flushed:
             self._request_flush()
@@ -89,7 +95,7 @@ class Pump:
     def exit(self, failure: Failure | None, notes: Attributes) -> None:
         if self._turning.acquire(timeout=2):
             try:
-                self.reducer.exit(failure, notes)
+                self.processor.exit(failure, notes)
             finally:
                 self._turning.release()
 
@@ -99,41 +105,36 @@ class Pump:
             return True
         self.turn(everything=True)
         while True:
-            last = not self.reducer.traces.outbox
+            last = not self.processor.traces.outbox
             if not self._await_flush(
                 self._request_flush(metrics_too=metrics_too and last), timeout
             ):
                 return False
             if last:
                 return True
-            remaining = len(self.reducer.traces.outbox)
+            remaining = len(self.processor.traces.outbox)
             self.turn()
-            if len(self.reducer.traces.outbox) >= remaining and self._written == self._flushed:
+            if len(self.processor.traces.outbox) >= remaining and self._written == self._flushed:
                 return not remaining
 
-    def _reduce(self) -> None:
-        # Exporters that run on this thread must not be traced by other instrumentation.
-        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
-        tick = min(_TICK_S, max((self._recorder.settings.stall_timeout or inf) / 2, 0.1))
+    def _process(self) -> None:
+        sdk_internals.suppress_instrumentation()
         while not self._stopped:
-            self._nudge.wait(tick)
+            self._nudge.wait(min(_TICK_S, max((self.processor.stall_timeout or inf) / 2, 0.1)))
             self._nudge.clear()
             if not self._stopped:
                 self.turn()
 
     @guarded
     def _record_histograms(self) -> None:
-        self._histograms_due_at = perf_counter() + _HISTOGRAMS_EVERY_S
-        identity, points = self._recorder.identity.attributes(), self._recorder.points
-        for metric, values, labels in self.reducer.totals.take_histogram_values():
+        self._histograms_due_at = self._now() + _HISTOGRAMS_EVERY_S
+        identity = self._recorder.identity.attributes()
+        for metric, values, labels in self.processor.totals.take_histogram_values():
             self._meters.record(metric, values, {**labels, **identity})
-        while points:
-            metric, value, labels = points.popleft()
-            self._meters.record(metric, [value], {**labels, **identity})
 
     @guarded
     def _write_spans(self, *, urgent: bool) -> None:
-        outbox = self.reducer.traces.outbox
+        outbox = self.processor.traces.outbox
         self.writer.read_clock()
         while outbox and (urgent or self._written - self._flushed < self._window):
             self._written += 1
@@ -141,10 +142,9 @@ class Pump:
 
     def _points(self) -> Iterator[Point]:
         self.turn(collecting=True)  # the SDK reads histograms after it has called back
-        recorder = self._recorder
-        if recorder.joining and not (self._written or recorder.steps.number):
+        if not (self._written or self.processor.is_settled):
             return  # the run id may yet change, and would leave a set of dead series
-        yield from self.reducer.points()
+        yield from self.processor.points()
 
     def _request_flush(self, *, metrics_too: bool = False) -> int:
         with self._flushes:
@@ -171,7 +171,7 @@ class Pump:
             with self._flushes:
                 self._flushed, self._completed = written, request
                 self._flushes.notify_all()
-            if self.reducer.traces.outbox:
+            if self.processor.traces.outbox:
                 self._nudge.set()
 
 

@@ -1,0 +1,159 @@
+"""Which of the batches that were fetched a step trained on, and when it waited for them.
+
+Fetching is not training: prefetchers run ahead, and evaluation uses loaders too. So batches queue
+for each pass over a loader, and a backward pass takes one from the pass that supplies training.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch_otel.model.records import Epoch
+
+_MOST_FETCHES = 512
+_DEEPEST_PREFETCH = 4
+_ADJACENT_S = 0.005
+
+
+@dataclass(eq=False, slots=True)
+class LoaderPass:
+    """One pass over a data loader. A prefetching thread may fill it while another trains on it."""
+
+    start: float
+    batches: deque[int] = field(default_factory=lambda: deque(maxlen=4096))
+    """The samples in each batch that was fetched and not yet trained on."""
+    fetched: int = 0
+    """Batches that the fetching thread took since its last step."""
+    fetched_at: float = 0.0
+    exhausted: bool = False
+    evaluating: bool = False
+    in_use: bool = False
+    """Whether the step under way has trained on it."""
+    epoch: Epoch | None = None
+    """Set once a step has trained on it."""
+
+
+class Fetch(NamedTuple):
+    """One wait for a loader."""
+
+    loader: LoaderPass
+    start: float
+    end: float
+    opening: bool = False
+    """It is `iter(loader)`, which starts the workers."""
+
+
+class Prefetched:
+    """The pass that a thread which never trains has last read. Every thread shares this."""
+
+    latest: LoaderPass | None = None
+
+
+class Batches:
+    """One thread's view of the loaders. Only that thread calls it."""
+
+    def __init__(self, prefetched: Prefetched) -> None:
+        self.fetches: deque[Fetch] = deque(maxlen=_MOST_FETCHES)
+        """This thread's waits that no step has claimed."""
+        self.current: LoaderPass | None = None
+        """What the last backward pass trained on."""
+        self._own_latest: LoaderPass | None = None
+        self._prefetched = prefetched
+
+    def arrived(
+        self, fetch: Fetch, samples: int | None, *, under_no_grad: bool, trains: bool
+    ) -> None:
+        """A loader returned. `samples` is None where it gave no batch."""
+        self.fetches.append(fetch)
+        if fetch.opening:
+            return
+        loader, latest = fetch.loader, self._own_latest
+        interrupts = latest and latest is not loader and latest.fetched and latest.batches
+        if under_no_grad and loader.epoch is None and (loader.batches or interrupts):
+            loader.evaluating = True
+        if samples is None:
+            loader.exhausted = True
+            return
+        loader.batches.append(samples)
+        loader.fetched_at = fetch.end
+        if not loader.evaluating:
+            self._own_latest = loader
+            if not trains:
+                self._prefetched.latest = loader
+
+    def evaluation_ended(self) -> None:
+        if (loader := self._latest()) and loader.epoch is None and loader.exhausted:
+            loader.evaluating = True
+
+    def source(self) -> LoaderPass | None:
+        """What the backward pass under way, or the next, trains on."""
+        current, latest = self.current, self._latest()
+        if latest and (latest.evaluating or not latest.batches):
+            latest = None
+        if current and current.batches:
+            abandoned = latest and not (current.exhausted or current.fetched or latest.exhausted)
+            return latest if abandoned else current
+        return latest
+
+    def waits(self, since: float) -> list[Fetch]:
+        """The latest unbroken run of waits for training data."""
+        if not self.fetches:
+            return []
+        source, latest, run = self.source(), self._latest(), list[Fetch]()
+        # A prefetcher may be into the next epoch while training finishes this one.
+        upcoming = latest if latest and not latest.exhausted else None
+        for fetch in reversed(self.fetches):
+            if source is None or fetch.start < since:
+                break
+            adjacent = bool(run) and run[-1].start - fetch.end < _ADJACENT_S
+            if fetch.loader is source or (source.exhausted and fetch.loader is upcoming):
+                belongs = not fetch.opening or adjacent
+            else:  # a loader zipped with ours
+                other = fetch.loader
+                belongs = adjacent and not other.exhausted and other.fetched <= source.fetched
+            if not belongs:
+                break
+            run.append(fetch)
+        return run[::-1]
+
+    def take(self) -> tuple[LoaderPass, int] | None:
+        """The loader and samples of the batch that a backward pass has used."""
+        loader = self.source()
+        if loader is None:
+            return None
+        self.current, loader.in_use = loader, True
+        if self._prefetched.latest is loader is self._own_latest:
+            self._prefetched.latest = None  # this thread fetched it for itself after all
+        return loader, loader.batches.popleft()
+
+    def evaluation_end(self, since: float) -> float | None:
+        """When a loader that supplies no training was last read, if one was."""
+        ends = [
+            fetch.end
+            for fetch in self.fetches
+            if fetch.start >= since
+            and not fetch.opening
+            and fetch.loader.epoch is None
+            and fetch.loader is not self.current
+            and (fetch.loader.evaluating or fetch.loader.exhausted)
+        ]
+        return max(ends, default=None)
+
+    def _latest(self) -> LoaderPass | None:
+        """Another thread's pass counts only if this thread has fetched nothing since that began."""
+        own, other = self._own_latest, self._prefetched.latest
+        return other if other and (own is None or own.fetched_at < other.start) else own
+
+
+def surplus_samples(loader: LoaderPass, used: int) -> int:
+    """At a step's end: the samples of the batches that it fetched beyond one a backward pass."""
+    first_step = loader.epoch is None
+    if loader.fetched <= used:
+        return 0
+    if first_step and len(loader.batches) <= _DEEPEST_PREFETCH:
+        return 0  # a prefetcher filling up
+    extra = 0 if first_step else sum(loader.batches)  # at the start: skipped, as on a resume
+    loader.batches.clear()
+    return extra

@@ -1,0 +1,198 @@
+"""Decides whose iterations are the job's steps, so that every rank numbers them alike.
+
+Ranks never talk about step numbers. They stay equal because a rank counts only what its peers do
+too: the iterations of one thread, and once steps communicate, only the optimizers of such steps.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model.records import Epoch, Position, StepEnded, Thread, Withdrawn
+
+_MOST_PASSES_UNSTEPPED = 1024
+
+
+class Counts(enum.Enum):
+    """What an iteration amounts to."""
+
+    NEW_STEP = enum.auto()
+    MORE_OF_THE_LAST = enum.auto()
+    NOTHING = enum.auto()
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A thread that may drive the steps. It lives exactly as long as that thread does."""
+
+    thread: Thread
+    declares: bool = False
+    communicates: bool = False
+    in_declared_step: bool = False
+
+    @property
+    def precedence(self) -> tuple[bool, bool, bool]:
+        return self.declares, self.communicates, self.thread.is_main
+
+
+@dataclass(eq=False, slots=True)
+class Iteration:
+    """What one turn of a thread's loop has done so far."""
+
+    optimizers: set[Hashable] = field(default_factory=set)
+    passes: int = 0
+    """Backward passes."""
+    fetched: bool = False
+    communicated: bool = False
+
+
+class Numbering:
+    """The one count of steps in a process. Each training thread's `StepMachine` asks it.
+
+    A lock guards the choice of thread. Only the chosen thread changes the rest.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.number = 0
+        """Of the step under way, or the next."""
+        self.thread: Thread | None = None
+        """The one that drives the steps."""
+        self.last: StepEnded | None = None
+        self.explicit = False
+        """Whether the job has used `torch_otel.step()`, which ends detection."""
+        self.global_offset: int | None = None
+        self.epoch: Epoch | None = None
+        """A framework's epoch, which outranks the loader's."""
+        self.epoch_numbers = itertools.count()
+        self._recorder = recorder
+        self._choosing = threading.RLock()
+        self._driver: weakref.ref[Candidate] | None = None
+        self._alive: dict[Hashable, Thread | None] = {}
+        """The optimizers that exist, and the thread that last stepped each."""
+        self._new: set[Hashable] = set()
+        """The optimizers made since the last step. One of them replaces the old ones."""
+        self._stepped: set[Hashable] = set()
+        """The last step's optimizers. None stands for a framework's step that had none."""
+        self._counted: set[Hashable] = set()
+        """The optimizers of the driving thread's steps."""
+        self._shared: dict[Hashable, bool] = {}
+        """The optimizers of steps that communicated, and whether those had a backward pass."""
+
+    def claim(self, candidate: Candidate, optimizers: set[Hashable] | None = None) -> bool:
+        """Whether this thread drives the steps, now that it has done some training."""
+        if self.thread is candidate.thread:
+            return True
+        with self._choosing:
+            driver = self._driver() if self._driver else None
+            same_model = bool(optimizers and not self._counted.isdisjoint(optimizers))
+            if driver is not None and not (same_model or self._hands_over(driver, candidate)):
+                if candidate.precedence <= driver.precedence:
+                    return False
+                self._start_over()
+            self._driver, self.thread = weakref.ref(candidate), candidate.thread
+            return True
+
+    def count(self, iteration: Iteration) -> Counts:
+        """For an iteration of the driving thread that ended with its optimizer."""
+        optimizers = iteration.optimizers
+        if self._was_warm_up(iteration):
+            self._start_over()
+        # A framework's step may only have fetched the batch that this optimizer then trained on.
+        own_batch = None in self._stepped and iteration.fetched and iteration.passes
+        another = self._stepped and optimizers.isdisjoint(self._stepped | self._new)
+        if self.last and another and not own_batch:
+            return Counts.MORE_OF_THE_LAST
+        return Counts.NOTHING if self.only_this_rank_does(iteration) else Counts.NEW_STEP
+
+    def only_this_rank_does(self, iteration: Iteration) -> bool:
+        """Steps communicate, and this iteration neither did nor trained their model.
+
+        Local SGD goes without collectives for some steps, but with the same optimizer.
+        """
+        if iteration.communicated or not self._shared:
+            return False
+        trained = iteration.passes or iteration.fetched
+        return not any(
+            key in self._shared and (trained or not self._shared[key])
+            for key in iteration.optimizers
+        )
+
+    def counted(self, step: StepEnded, iteration: Iteration) -> None:
+        self.number, self.last = step.number + 1, step
+        optimizers = iteration.optimizers
+        if step.joined:
+            self._stepped = set()
+        else:
+            self._stepped = (self._stepped if step.extends else set()) | (optimizers or {None})
+        self._counted |= optimizers
+        if not step.extends:
+            self._new.clear()
+        if iteration.communicated:
+            self._shared.update(dict.fromkeys(optimizers or [None], iteration.passes > 0))
+
+    def is_provisional(self, candidate: Candidate) -> bool:
+        """Whether another thread, or steps that communicate, could yet displace this one's steps."""
+        alone = self._recorder.identity.world_size == 1
+        settled = candidate.thread.is_main and (alone or candidate.communicates)
+        return not (settled or candidate.declares or self._recorder.steps_are_final)
+
+    def position(self, start: float | None) -> Position:
+        return Position(self.thread, self.number, start, self.global_offset)
+
+    # Optimizers, which any thread may make or drop
+
+    def optimizer_made(self, key: Hashable) -> None:
+        self._alive[key] = None
+        self._new.add(key)
+
+    def optimizer_stepped(self, key: Hashable, thread: Thread) -> None:
+        self._alive[key] = thread
+
+    def optimizer_gone(self, key: Hashable) -> None:
+        """Its key is its address, which another may get."""
+        self._alive.pop(key, None)
+        self._shared.pop(key, None)
+        self._stepped.discard(key)
+        self._new.discard(key)
+        if len(self._counted) > 1:  # the last one shows that the driver's training is over
+            self._counted.discard(key)
+
+    def expects_optimizer(self, thread: Thread, passes: int = 0) -> bool:
+        """Whether this thread's backward passes accumulate until an optimizer steps."""
+        if self.last and self.last.thread is thread and None not in self._stepped and self._stepped:
+            return True
+        alive = self._alive.copy()
+        if any(by is thread or key in self._counted for key, by in alive.items()):
+            return True
+        if passes < _MOST_PASSES_UNSTEPPED:
+            return None in alive.values()
+        for key in [key for key, by in alive.items() if by is None]:  # it is never going to
+            self._alive.pop(key, None)
+        return False
+
+    def _hands_over(self, driver: Candidate, candidate: Candidate) -> bool:
+        """The driver's model is gone, or both belong to a pool that takes turns at declared steps."""
+        if self._counted and self._counted.isdisjoint(self._alive):
+            return candidate.declares >= driver.declares
+        return candidate.declares and not (driver.in_declared_step or driver.thread.is_main)
+
+    def _was_warm_up(self, iteration: Iteration) -> bool:
+        """Whether this is the first step to communicate, and those before it trained another model."""
+        first = iteration.communicated and iteration.passes and not self._shared
+        if not (first and self._counted and self._counted.isdisjoint(iteration.optimizers)):
+            return False
+        # After a single step, this may be the second optimizer of the same iteration.
+        return self.number > 1 or not self._new.isdisjoint(iteration.optimizers)
+
+    def _start_over(self) -> None:
+        """Forget the steps so far, and take their numbers back unless they have been exported."""
+        self._stepped, self._counted, self._shared = set(), set(), {}
+        if self.last and self.last.provisional and not self._recorder.steps_are_final:
+            self.number, self.last, self.epoch_numbers = 0, None, itertools.count()
+            self._recorder.add(Withdrawn())

@@ -1,0 +1,114 @@
+"""What instrumentors report of the process as a whole: its framework, its rank and its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch_otel.capture import observing, wait_counters
+from torch_otel.capture.framework import Framework
+from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle.identity import Store, agree, tell_children
+from torch_otel.lifecycle.runtime import Runtime
+from torch_otel.model.identity import Identity
+from torch_otel.model.records import Attributes, Facts, LeftWorld
+
+
+class Process:
+    """This process as a rank. The thread that makes or destroys the default group calls it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def attach(self, framework: Framework) -> Patches | None:
+        """Only the first call counts. It gets patches that last until every instrumentor stops."""
+        runtime = self._runtime
+        if runtime.has_framework:
+            return None
+
+        def equip() -> None:
+            runtime.recorder.device.device = framework.device()
+            runtime.threads.runs_autograd = framework.runs_autograd
+            self.add_facts(framework.facts)
+
+        runtime.has_framework, runtime.never_wakes = True, framework.is_loader_worker
+        observing.respect_compiler(framework.is_compiling, framework.skip_frame)
+        equip()
+        self.after_fork(equip)
+        return runtime.patches
+
+    @property
+    def identity(self) -> Identity:
+        return self._runtime.recorder.identity
+
+    @property
+    def is_loader_worker(self) -> bool:
+        return self._runtime.never_wakes()
+
+    @property
+    def device_index(self) -> int | None:
+        """The accelerator that the job's tensors are on, once one is known."""
+        return self._runtime.recorder.device.index
+
+    def begin_joining(self, rank: int, world_size: int) -> None:
+        own = self.identity
+        self._runtime.recorder.identity = own._replace(
+            rank=rank, world_size=world_size, joining=not own.agreed
+        )
+
+    def joined(self, rank: int, world_size: int, store: Callable[[], Store]) -> None:
+        """Raises what the store does, with the rank known and the attempt id still its own."""
+        own = self.identity._replace(rank=rank, world_size=world_size, joining=False)
+        tell_children(is_rank=world_size > 1)
+        try:
+            if not own.agreed:
+                own = agree(own, store())
+        finally:
+            self._runtime.recorder.identity = own
+
+    def announce(self) -> None:
+        """The run id is final, so rank 0 can say where to look."""
+        self._runtime.recorder.on_run_known()
+
+    def left_world(self) -> None:
+        recorder = self._runtime.recorder
+        recorder.add(LeftWorld(recorder.clock.now()))
+        tell_children(is_rank=False)
+
+    def add_facts(self, facts: Attributes) -> None:
+        """For the setup span."""
+        self._runtime.recorder.add(Facts(dict(facts)))
+
+    def add_crash_note(self, name: str, value: object) -> None:
+        """For the span that runs out of memory, if one does."""
+        self._runtime.recorder.crash_notes[name] = value
+
+    def add_wait_counters(
+        self, read: Callable[[], Iterable[tuple[str, int, float, int]] | None]
+    ) -> Callable[[], None]:
+        """`read` gives each one's name, calls, seconds and active waits. Returns the undoing."""
+
+        def source() -> list[wait_counters.Reading]:
+            return [wait_counters.Reading(*each) for each in read() or ()]
+
+        wait_counters.sources.append(source)
+        return lambda: wait_counters.sources.remove(source)
+
+    def flush(self, timeout: float) -> None:
+        self._runtime.flush(timeout)
+
+    def after_fork(self, callback: Callable[[], object]) -> None:
+        self._runtime.after_fork.append(callback)
+
+    def before_exit(self, callback: Callable[[], object]) -> None:
+        self._runtime.before_exit.append(callback)
+
+    # In a launcher
+
+    def speak_for(self, rank: Identity, exit_code: int) -> None:
+        self._runtime.speak_for(rank, exit_code)
+
+    @property
+    def inherited_keywords(self) -> dict[str, Any] | None:
+        """Those of `instrument()`, if that is how this process was started."""
+        return self._runtime.options.inherited

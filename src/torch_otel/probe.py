@@ -1,0 +1,212 @@
+"""All that an instrumentor sees of the core, besides the plain data in `torch_otel.model`.
+
+The launcher loads this into every Python process, so it imports the rest only on first use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch_otel.capture import guard, observing
+from torch_otel.capture.framework import Framework
+from torch_otel.capture.guard import guarded, warn_once
+from torch_otel.capture.observing import Call, Hook, hidden_from_warnings
+from torch_otel.capture.patches import Function, Patches
+from torch_otel.capture.wait_counters import wait_counter
+from torch_otel.lifecycle import session
+from torch_otel.lifecycle.starting import attach, finish_child, start_child, stop
+
+if TYPE_CHECKING:
+    from torch_otel.capture.batches import LoaderPass
+    from torch_otel.capture.communication import Communication, Sequences
+    from torch_otel.capture.device import Event
+    from torch_otel.capture.graphs import Graph, Graphs
+    from torch_otel.capture.loop import DeclaredStep, Loop
+    from torch_otel.capture.operations import Operation
+    from torch_otel.lifecycle.rank import Process
+    from torch_otel.model.names import Metric
+    from torch_otel.model.settings import Settings
+
+__all__ = ["Call", "DataWait", "Hook", "Probe"]
+# For the instrumentors in this package. These may change from release to release.
+__all__ += [
+    "DeclaredStep",
+    "Event",
+    "Framework",
+    "Function",
+    "Graph",
+    "LoaderPass",
+    "Operation",
+    "Sequences",
+    "attach",
+    "count_dropped",
+    "finish_child",
+    "guarded",
+    "hidden_from_warnings",
+    "is_active",
+    "start_child",
+    "stop",
+    "wait_counter",
+    "warn_once",
+]
+
+
+class DataWait:
+    """What `Probe.data_wait` yields."""
+
+    samples = 0
+    """Set this to the size of the batch, if it is known."""
+
+
+class Probe:
+    """One instrumentor's way to observe calls and to say what they are.
+
+    Any of the job's threads may use it, and what it notes is put down to that thread. A fault in a
+    hook never reaches the job. Everything that it patches is undone when the instrumentor stops.
+    """
+
+    def __init__(self, owner: object, options: Mapping[str, Any]) -> None:
+        self.patches = Patches()
+        self._owner, self._session = owner, session.join(owner, options)
+        self._loader: LoaderPass | None = None
+
+    def close(self) -> None:
+        session.finish_if_last({self._owner})
+        self.patches.undo()
+        session.leave(self._owner)
+
+    # Observing
+
+    def when_imported(self, module: str, install: Callable[[Any], object]) -> None:
+        """Call `install` with the module, now if it is loaded and otherwise once it is."""
+        self.patches.when_imported(module, install)
+
+    def observe(self, owner: Any, name: str, hook: Hook) -> None:
+        """Run `hook` around a module's function or a class's method."""
+        observing.observe(self.patches, owner, name, hook)
+
+    def observe_subclasses(self, base: type, name: str, hook: Hook) -> None:
+        """The same for a method in every subclass, now and to come."""
+        observing.observe_subclasses(self.patches, base, name, hook)
+
+    def observed(self, function: Function, hook: Hook) -> Function:
+        """A function that runs `hook` around `function`, for one that has no home to patch."""
+        return observing.observed(self.patches, function, hook)
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        self.patches.on_undo(undo)
+
+    # Noting. Each block goes around a hook's `yield`, and takes its outcome from `call`.
+
+    @contextlib.contextmanager
+    def operation(
+        self, call: Call, name: str, attributes: Mapping[str, Any] | None = None
+    ) -> Iterator[Operation]:
+        """Rare work that always gets a span, such as a constructor."""
+        from torch_otel.capture.operations import Operation
+
+        runtime = self._session.runtime
+        operation = Operation(
+            runtime.recorder, runtime.threads.here(), name, dict(attributes or {})
+        )
+        try:
+            yield operation
+        finally:
+            operation.finish(call.error)
+
+    @contextlib.contextmanager
+    def phase(self, call: Call, name: str) -> Iterator[None]:
+        """A part of a step. One inside another is part of the outer one."""
+        loop = self.loop
+        phase = loop.enter(name)
+        try:
+            yield
+        finally:
+            if phase is not None:
+                loop.leave(phase, call.error)
+
+    @contextlib.contextmanager
+    def step(self, call: Call, mode: str = "train") -> Iterator[None]:
+        """One whole step. A call that raises `StopIteration` was none."""
+        step = self.loop.declare_step(mode=mode)
+        try:
+            yield
+        finally:
+            if step is not None and isinstance(call.error, StopIteration):
+                step.cancel()
+            elif step is not None:
+                step.end(call.error)
+
+    @contextlib.contextmanager
+    def data_wait(self, call: Call) -> Iterator[DataWait]:
+        """A wait for the next batch. A call that raises `StopIteration` ends the epoch."""
+        loop, wait = self.loop, DataWait()
+        if loop.fetching:
+            yield wait
+            return
+        if self._loader is None or self._loader.exhausted:
+            self._loader = loop.new_loader_pass()
+        loader, start = self._loader, loop.begin_fetch()
+        try:
+            yield wait
+        finally:
+            loop.end_fetch(loader, start, call.error, wait.samples)
+
+    def gauge(
+        self, name: str, value: float, attributes: Mapping[str, Any] | None = None, unit: str = ""
+    ) -> None:
+        """Set a metric, which keeps this value until the next."""
+        from torch_otel.model.names import Metric
+
+        self.measure(Metric(name, "gauge", unit, ""), value, attributes or {})
+
+    # The instrumentors in this package need more. These may change from release to release.
+
+    def measure(self, metric: Metric, value: float, attributes: Mapping[str, Any]) -> None:
+        from torch_otel.model.records import Measured
+
+        if not isinstance(value, int | float):  # reading a tensor would wait for the device
+            raise TypeError(f"{metric.name} needs a Python number, not {type(value).__name__}")
+        self._session.runtime.recorder.add(Measured(metric, value + 0, dict(attributes)))
+
+    def with_patches(self, patches: Patches) -> Probe:
+        """The same probe, for patches that another owner undoes."""
+        other = copy.copy(self)
+        other.patches = patches
+        return other
+
+    def now(self) -> float:
+        return self._session.options.clock.now()
+
+    @property
+    def settings(self) -> Settings:
+        return self._session.options.settings
+
+    @property
+    def loop(self) -> Loop:
+        return (self._session.started or self._session.runtime).loop
+
+    @property
+    def communication(self) -> Communication:
+        return (self._session.started or self._session.runtime).communication
+
+    @property
+    def graphs(self) -> Graphs:
+        return (self._session.started or self._session.runtime).graphs
+
+    @property
+    def process(self) -> Process:
+        from torch_otel.lifecycle.rank import Process
+
+        return Process(self._session.runtime)
+
+
+def is_active() -> bool:
+    return session.current is not None
+
+
+def count_dropped(kind: str) -> None:
+    guard.dropped[kind] += 1

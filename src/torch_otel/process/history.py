@@ -1,0 +1,70 @@
+"""The figures of every step, which ride on the next span that is exported."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from torch_otel.model import names
+from torch_otel.model.records import Attributes
+from torch_otel.process.figures import Figures
+
+_MOST_ROWS = 128
+_MOST_UNITS = 16
+
+
+@dataclass
+class _Run:
+    start: float
+    end: float = 0.0
+    items: dict[str, float] = field(default_factory=dict)
+
+
+class History:
+    """Lets a report see every step, and not only the traced ones. Only our thread uses it."""
+
+    def __init__(self) -> None:
+        self._rows: deque[tuple[int, Figures, dict[str, float]]] = deque(maxlen=_MOST_ROWS)
+        self._runs: dict[str, _Run] = {}
+        """By mode."""
+
+    def add_step(self, number: int, mode: str, figures: Figures, *, shadowed: bool) -> None:
+        self._runs.setdefault(mode, _Run(figures.start)).end = figures.end
+        if not shadowed:
+            self.add_items(mode, figures.items)
+            if figures.parts:
+                self._rows.append((number, figures, figures.parts))
+
+    def add_items(self, mode: str, items: dict[str, float]) -> None:
+        if run := self._runs.get(mode):
+            for unit, count in items.items():
+                if unit in run.items or len(run.items) < _MOST_UNITS:
+                    run.items[unit] = run.items.get(unit, 0) + count
+
+    def take(self) -> Attributes:
+        attributes = self._columns() if self._rows else {}
+        self._rows.clear()
+        if run := self._runs.get("train") or next(iter(self._runs.values()), None):
+            attributes[names.RUN_DURATION] = run.end - run.start
+            attributes.update({names.RUN_ITEMS + unit: n for unit, n in run.items.items()})
+        return attributes
+
+    def _columns(self) -> Attributes:
+        numbers, figures, parts = zip(*self._rows, strict=True)
+        times = {
+            names.HISTORY + "duration": [each.duration for each in figures],
+            names.HISTORY + "gap": [each.gap or 0.0 for each in figures],
+            names.HISTORY + "exposed": [each.exposed or 0.0 for each in figures],
+        }
+        for activity in (*names.CAUSES, *names.HISTORY_PAUSES):
+            times[names.HISTORY + activity] = [each[activity] for each in parts]
+        if any(graph := [each[names.GRAPH_PHASE] for each in parts]):
+            times[names.HISTORY_GRAPH] = graph
+        if any(each.on_device for each in figures):
+            times[names.HISTORY_DEVICE_IDLE] = [each.device_idle or 0.0 for each in figures]
+        return {
+            names.HISTORY + "step": list(numbers),
+            **{name: [round(seconds, 5) for seconds in column] for name, column in times.items()},
+            names.HISTORY_GROUP: [each.anchor[0] for each in figures],
+            names.HISTORY_SEQUENCE: [each.anchor[1] for each in figures],
+        }

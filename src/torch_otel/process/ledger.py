@@ -1,0 +1,145 @@
+"""Divides one thread's or stream's time among activities, so that the parts add up to the whole."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from torch_otel.model import names
+from torch_otel.process.work import Collective, Span, Work
+
+PRECEDENCE = ("checkpoint", "evaluation", "waiting", "gc", *names.PHASES, names.GRAPH_PHASE)
+"""An instant belongs to the first of these that covers it, and to `other` if none does."""
+_MOST_SPANS = 32_768
+
+
+class Ledger:
+    """The stretches that the driving thread spent on each activity since the last step ended.
+
+    It keeps host times. They may overlap: a wait lies inside a phase, and a barrier inside a save.
+    """
+
+    def __init__(self) -> None:
+        self.activities: dict[str, list[Span]] = defaultdict(list)
+        self.phases: dict[str, list[Span]] = defaultdict(list)
+        self.in_flight: list[Span] = []
+        """Of calls on the host."""
+        self.has_device_calls = False
+        self.unmeasured: str | None = None
+        """Why waiting can't be told from work, if it can't."""
+        self.compacted = False
+
+    def add(self, work: Work) -> None:
+        """Work that is still under way counts for nothing."""
+        span = work.start, work.end
+        if not work.end:
+            return
+        if isinstance(work, Collective):
+            if work.request.on_device:
+                self.has_device_calls = True
+            elif work.timing != "launch":
+                self.in_flight.append(span)
+            if work.blocking:
+                self.activities["waiting"].append(span)
+        elif work.kind == "phase":
+            if work.end > work.start:  # else it was taken back
+                self.phases[work.name].append(span)
+        elif work.kind == "wait":
+            self.activities["waiting"].append(_while_in_flight(work))
+        elif work.kind == "replay":
+            if work.attributes or any(len(call.group.ranks) > 1 for call in work.calls):
+                self.unmeasured = "cuda_graph"
+        elif work.kind != "operation":
+            self.activities[work.kind].append(span)
+        elif work.name in (names.CHECKPOINT_SAVE, names.CHECKPOINT_LOAD):
+            self.activities["checkpoint"].append(span)
+
+    def merge(self, later: Ledger) -> None:
+        for own, others in ((self.activities, later.activities), (self.phases, later.phases)):
+            for name, spans in others.items():
+                own[name] += spans
+        self.in_flight += later.in_flight
+        self.has_device_calls |= later.has_device_calls
+        self.compacted |= later.compacted
+        self.unmeasured = self.unmeasured or later.unmeasured
+
+    def bound(self) -> None:
+        """Keep memory flat through a step or a gap that never ends, without changing any total."""
+        waits = self.activities["waiting"]
+        others = [*self.phases.values(), *(s for s in self.activities.values() if s is not waits)]
+        if sum(map(len, others)) > _MOST_SPANS:
+            self.activities.clear()
+            self.phases.clear()
+            self.in_flight, self.unmeasured = [], "too_many_phases"
+        elif len(waits) + len(self.in_flight) > 2 * _MOST_SPANS:
+            cuts = sorted(time for spans in others for span in spans for time in span)
+            self.activities["waiting"] = _packed(waits, cuts)
+            self.in_flight, self.compacted = _packed(self.in_flight, cuts), True
+
+    def place(self, on_device: Callable[[float], float]) -> None:
+        for spans in (*self.activities.values(), *self.phases.values()):
+            spans[:] = [(on_device(start), on_device(end)) for start, end in spans]
+
+    def divide(self, since: float, start: float, end: float) -> dict[str, float]:
+        """The seconds from `since` to `end` by activity. Phases count only from the step's `start`."""
+        parts, covered, total = {}, list[Span](), 0.0
+        for activity in PRECEDENCE:
+            spans = self.activities.get(activity)
+            if phases := self.phases.get(activity):
+                spans = [(max(first, start), last) for first, last in phases if last > start]
+            before = total
+            if spans:
+                covered = union(covered + spans)
+                total = max(overlap(covered, since, end), total)
+            parts[activity] = total - before
+        parts["other"] = max(end - since - total, 0.0)
+        return parts
+
+
+def union(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    reach = float("-inf")
+    for span in sorted(spans):
+        if span[0] > reach:
+            merged.append(span)
+            reach = span[1]
+        elif span[1] > reach:
+            reach = span[1]
+            merged[-1] = (merged[-1][0], reach)
+    return merged
+
+
+def overlap(disjoint: Iterable[Span], start: float, end: float) -> float:
+    return sum(
+        [
+            (b if b < end else end) - (a if a > start else start)
+            for a, b in disjoint
+            if a < end and b > start
+        ],
+        0.0,
+    )
+
+
+def _while_in_flight(wait: Work) -> Span:
+    """DDP copies gradients out before its wait returns. On the host we know when that began."""
+    if wait.calls and all(call.end and not call.request.on_device for call in wait.calls):
+        return wait.start, min(max(wait.start, *(call.end for call in wait.calls)), wait.end)
+    return wait.start, wait.end
+
+
+def _packed(spans: list[Span], cuts: list[float]) -> list[Span]:
+    """Between each two cuts, one span as long as all those that lie wholly there."""
+    packed: list[Span] = []
+    last_gap = -1
+    for start, end in union(spans):
+        gap = bisect_right(cuts, start)
+        if gap < len(cuts) and end > cuts[gap]:
+            packed.append((start, end))
+            gap = -1
+        elif gap == last_gap:
+            packed[-1] = packed[-1][0], packed[-1][1] + end - start
+        else:
+            packed.append((start, end))
+        last_gap = gap
+    return packed

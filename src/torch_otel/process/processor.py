@@ -1,0 +1,253 @@
+"""One turn of work: records in, planned spans and totals out. It has no thread of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from torch_otel.capture import guard, memory, wait_counters
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.recorder import Recorder
+from torch_otel.model import names
+from torch_otel.model.identity import Identity
+from torch_otel.model.records import Attributes, Failure, Position
+from torch_otel.process import figures, stalls
+from torch_otel.process.epochs import Epochs
+from torch_otel.process.sampling import Sampling
+from torch_otel.process.spans import Planned, SpanWriter
+from torch_otel.process.state import RankState
+from torch_otel.process.timeline import HOLD_S, ClosedStep
+from torch_otel.process.totals import Point
+from torch_otel.process.traces import Traces
+from torch_otel.process.watchdog import Prober, Watchdog
+from torch_otel.process.work import Work
+
+_FAILED_CALL_HOLD_S = 1.0
+_NO_SPANS_OUTSIDE = ("phase", "wait", "gc", "evaluation")
+
+
+class Processor:
+    """Turns records into telemetry. The `Worker` makes sure that one thread at a time calls it."""
+
+    def __init__(
+        self, recorder: Recorder, writer: SpanWriter, wake: Callable[[], object] = lambda: None
+    ) -> None:
+        """`wake` asks for a turn soon."""
+        settings, self._now = recorder.settings, recorder.clock.now
+        self.state = RankState(device_timing=settings.device_timing_every > 0)
+        self.totals = self.state.totals
+        self.sampling = Sampling(recorder, writer.samples)
+        self.traces = Traces(recorder, writer, self.sampling, self.state.device)
+        self.traces.facts = self.state.facts
+        self.exited = False
+        self._recorder, self._timeline = recorder, self.state.timeline
+        self._epochs = Epochs(self.traces, self.totals, recorder.clock)
+        self._prober = Prober(recorder.device.probe, wake)
+        self._watchdog = Watchdog(self.state, settings.stall_timeout, self._now(), self._ask_device)
+        self._previous_end: float | None = None
+        self._outside_written_at = 0.0
+        self._final_waits: list[wait_counters.Reading] = []
+        self._stalled: tuple[float, Planned] | None = None
+        self._provisional: Identity | None = None
+        """Under which it exported before the ranks had agreed on an id."""
+        self._superseded: Identity | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether telemetry may go out. While ranks join, the run id may yet change."""
+        return not self._recorder.identity.joining or self._recorder.steps_are_final
+
+    @property
+    def stall_timeout(self) -> float:
+        return self._watchdog.timeout
+
+    def turn(self, *, everything: bool = False) -> bool:
+        """Returns whether it planned a stall, which must not wait behind other spans."""
+        now, state = self._now(), self.state
+        state.take(self._recorder.inbox)
+        self.traces.driver = state.driver
+        identity = self._close_provisional_run()
+        stalled = not self.exited and self._watchdog.due(now)
+        everything = everything or stalled
+        self._write_steps(now, everything)
+        if everything or self.is_settled:
+            self._write_outside(now, everything)
+            self._write_failed_calls(now)
+        if stalled:
+            self._write_stall()
+        if self.traces.outbox and not identity.agreed:
+            self._provisional = identity
+        return stalled
+
+    @guarded
+    def exit(self, failure: Failure | None, notes: Attributes) -> None:
+        if self.exited:
+            return
+        self._final_waits = list(wait_counters.read_all())
+        self.exited = True
+        self.turn(everything=True)
+        timeline = self._timeline
+        if failure or any(work.failure and not work.written for work in timeline.open):
+            self._interrupt(failure, notes, final=True)
+        timeline.outside += [work for work in timeline.open if work.kind not in _NO_SPANS_OUTSIDE]
+        timeline.open = []
+        self.traces.outside(timeline.take_outside(0.0, unfinished_too=True), None)
+        self.traces.write_late(self._now(), everything=True)
+        self._epochs.close()
+        self.traces.exit(failure, notes)
+
+    def points(self) -> Iterator[Point]:
+        identity = self._recorder.identity.attributes()
+        for metric, value, labels in self._own_points():
+            yield metric, value, {**labels, **identity}
+        if old := self._superseded:  # or alerts would take it for a stalled, silent rank
+            yield names.RANK_INFO, 0, {**old.placement(), **old.attributes()}
+
+    def _ask_device(self) -> bool:
+        if has_marks := self._recorder.device.last_mark > 0:
+            self._prober.start()
+        return has_marks
+
+    def _close_provisional_run(self) -> Identity:
+        identity, old = self._recorder.identity, self._provisional
+        if old and identity.agreed:
+            self._provisional = None
+            if old.attempt_id != identity.attempt_id:
+                self._superseded = old
+                self.traces.supersede(old)
+        return identity
+
+    def _own_points(self) -> Iterator[Point]:
+        recorder, watchdog = self._recorder, self._watchdog
+        yield from self.totals.points()
+        yield names.RANK_INFO, int(not self.exited), recorder.identity.placement()
+        if not self.exited:
+            since = watchdog.progress_at
+            yield from stalls.points(self.state, self._now(), since, has_left=watchdog.has_left)
+        reading = memory.read(recorder.device.memory)
+        for metric, sizes in zip((names.MEMORY_USAGE, names.MEMORY_LIMIT), reading, strict=True):
+            for kind, size in sizes.items():
+                yield metric, size, {names.MEMORY_KIND: kind}
+        for counter in self._final_waits if self.exited else wait_counters.read_all():
+            name = {names.WAIT_COUNTER_NAME: counter.name}
+            yield names.WAIT_CALLS, counter.calls, name
+            yield names.WAIT_TIME, counter.seconds, name
+            yield names.WAIT_ACTIVE, counter.active, name
+        for kind, count in {"spans": 0, **guard.dropped}.items():  # a rate needs the zero first
+            yield names.DROPPED, count, {names.DROPPED_KIND: kind}
+        for part, count in dict(guard.errors).items():
+            yield names.ERRORS, count, {names.ERROR_PART: part}
+
+    @guarded
+    def _write_steps(self, now: float, everything: bool) -> None:
+        state, timeline = self.state, self._timeline
+        if everything and not self.exited:
+            ready = timeline.finished_steps(state.device.reached)
+        else:
+            ready = timeline.ready_steps(now, state.device.reached, everything=everything)
+        while state.ended_epochs:
+            self._epochs.note_end(*state.ended_epochs.pop(0))
+        for step in ready:
+            self._recorder.steps_are_final = True
+            self._write_step(step)
+        self._count_late_items()
+        next_step = timeline.held[0].first if timeline.held else None
+        if self._epochs.has_ended and not (next_step and next_step.epoch is self._epochs.current):
+            self._epochs.close()
+        self.traces.write_late(now, everything=False)
+
+    @guarded
+    def _write_step(self, step: ClosedStep) -> None:
+        state, first = self.state, step.first
+        previous_end, self._previous_end = self._previous_end, step.end
+        measured = figures.measure(step, previous_end, state.device)
+        lane = self.traces.step(step, measured)
+        if lane is None:
+            self._keep_what_outlives(step)
+        if not first.joined and not first.failure:
+            self.totals.add_step(first.mode, measured)
+            if first.epoch:
+                self._epochs.add_step(first.epoch, measured.end, measured.items, lane)
+        state.device.forget_before(step.end)
+
+    def _keep_what_outlives(self, untraced: ClosedStep) -> None:
+        for call in self.state.calls.unfinished.values():
+            call.outlived_untraced_step |= untraced.start <= call.start <= untraced.end
+        operations = [w for w in untraced.work if w.kind == "operation" and not w.written]
+        self._timeline.outside += [work for work in operations if not work.end]
+        if finished := [work for work in operations if work.end]:
+            self.traces.rare_work(finished)
+
+    def _count_late_items(self) -> None:
+        """Their step is written, with the inferred samples, and a counter can't take those back."""
+        while self.state.late_items:
+            late = self.state.late_items.pop()
+            assert late.ended is not None
+            items = dict(late.items or {})
+            if "samples" in items:
+                items["samples"] = max(items["samples"] - late.ended.inferred_samples, 0)
+            self.totals.add_items(late.ended.mode, items)
+            self.traces.history.add_items(late.ended.mode, items)
+
+    @guarded
+    def _write_outside(self, now: float, everything: bool) -> None:
+        state, timeline = self.state, self._timeline
+        timeline.outside += state.calls.failed_late
+        state.calls.failed_late.clear()
+        timeline.release(now, state.step_start, state.driver, everything=everything)
+        if everything or (timeline.outside and now - self._outside_written_at >= HOLD_S / 2):
+            self._outside_written_at = now
+            first_held = timeline.held[0].start if timeline.held else state.step_start
+            reached = float("inf") if everything else max(state.device.reached, now - 30)
+            self.traces.outside(timeline.take_outside(reached), first_held)
+
+    @guarded
+    def _write_failed_calls(self, now: float) -> None:
+        """A job may catch a timeout and never finish the step."""
+        for work in self._timeline.open:
+            recent = not 0 < work.end < now - _FAILED_CALL_HOLD_S
+            shown = work.kind != "phase" or work.thread is self.state.driver
+            if work.failure and shown and not (work.written or recent):
+                self._interrupt(None, {})
+                return
+
+    @guarded
+    def _write_stall(self) -> None:
+        since = self._watchdog.progress_at
+        if self._stalled is None or abs(self._stalled[0] - since) > 0.001:
+            self._stalled = since, self._interrupt(None, {}, next_step=True)
+        self.traces.stall(self._stalled[1], since, stalls.describe(self.state, self._now(), since))
+
+    def _interrupt(
+        self,
+        failure: Failure | None,
+        notes: Attributes,
+        *,
+        final: bool = False,
+        next_step: bool = False,
+    ) -> Planned:
+        """Write the work under way. With `next_step`, a gap counts as the step that it delays."""
+        state, timeline, last = self.state, self._timeline, self._timeline.last
+        if next_step and timeline.held:  # the host has gone on, and the device is stuck in this one
+            step = timeline.held[0]
+            position = Position(step.thread, step.number, step.start, step.first.global_offset)
+            done = [work for work in step.work if 0 < work.end <= state.device.reached]
+            return self.traces.interrupted_step(position, step.start, done, failure, notes)
+        start, fetches = state.position.start, list(state.fetches)
+        if start is None and fetches:
+            start = fetches[0].start
+        if start is None and last and (next_step or last.gap_is_work):
+            start = last.end
+        done = [work for work in timeline.open if work.end or final]
+        if start is None:
+            self.traces.outside([w for w in done if w.kind not in _NO_SPANS_OUTSIDE], None)
+            for work in done:
+                work.written = True
+            return self.traces.interrupted_outside(self._watchdog.progress_at, failure, notes)
+        done += [
+            Work("phase", "data", fetch.start, fetch.end, fetch.thread)
+            for fetch in fetches
+            if fetch.end > state.fetches_written_until
+        ]
+        if fetches:
+            state.fetches_written_until = fetches[-1].end
+        return self.traces.interrupted_step(state.position, start, done, failure, notes)
