@@ -8,12 +8,12 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-diagnosis bench-exits bench-scale versions servers
+.PHONY: demo test lint bench bench-diagnosis bench-exits bench-scale versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
 
-test: .venv/development servers
+test: .venv/development servers simulated-gpu
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/development
@@ -40,6 +40,9 @@ versions: $(UV)
 # Where they can't be built, the tests that need them skip and say why.
 servers:
 	-tests/servers/build
+
+simulated-gpu: .venv/development
+	-$(BIN)/python -m tests.support.gpu >/dev/null
 
 $(UV):
 	$(PYTHON) -m venv $(TORCH_OTEL_CACHE)/uv

@@ -102,7 +102,12 @@ class Job:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks}
         command = [LAUNCHER] * launcher + [sys.executable, JOBS / script, *arguments]
         for rank in range(ranks):
-            self.start(*command, RANK=rank, **world | (TO_FILES if launcher else {}) | settings)
+            self.start(
+                *command,
+                RANK=rank,
+                LOCAL_RANK=rank,
+                **world | (TO_FILES if launcher else {}) | settings,
+            )
         return self
 
     def wait(self, *, succeeds=True, faults=False, seconds=180):

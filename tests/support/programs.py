@@ -14,5 +14,10 @@ def find(*names):
     path = os.pathsep.join([str(CACHE / "bin"), os.environ["PATH"], str(CACHE / "compose" / "bin")])
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found
-    reason = f"{names[0]} is not installed or built; CONTRIBUTING.md says where it comes from"
-    return (pytest.fail if os.environ.get("TORCH_OTEL_REQUIRE_PROGRAMS") else pytest.skip)(reason)
+    return missing(
+        f"{names[0]} is not installed or built; CONTRIBUTING.md says where it comes from"
+    )
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("TORCH_OTEL_REQUIRE_PROGRAMS") else pytest.skip)(reason)

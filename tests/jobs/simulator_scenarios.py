@@ -1,0 +1,110 @@
+"""Exercises the simulated GPU through torch, on two ranks, and tells what it saw."""
+
+import ctypes
+import os
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from scenarios import tell
+
+COUNTERS = (
+    "host_waits",
+    "events_created",
+    "events_recorded",
+    "event_queries",
+    "event_calls_during_capture",
+)
+rank = int(os.environ["RANK"])
+
+
+def counted(action):
+    """The counters that `action` raised, and by how much."""
+
+    def read():
+        return {name: getattr(ctypes.CDLL(None), f"simulated_gpu_{name}")() for name in COUNTERS}
+
+    before = read()
+    action()
+    return {name: count - before[name] for name, count in read().items() if count != before[name]}
+
+
+def recorded():
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def around_compute(seconds):
+    start = recorded()
+    torch.cuda._sleep(int(seconds * 1e9))
+    return start, recorded()
+
+
+def streams():
+    start, end = around_compute(1)
+    done_at_once = end.query()
+    end.synchronize()
+    return {"done_at_once": done_at_once, "done": end.query(), "ms": start.elapsed_time(end)}
+
+
+def counters():
+    event = torch.cuda.Event()
+    return [counted(call) for call in (event.record, event.record, event.query, event.synchronize)]
+
+
+def drift():
+    start, end = around_compute(0.01)
+    end.synchronize()
+    true = start.elapsed_time(end)
+    ratios = []
+    for ratio in ("1e-4", "-1e-4"):
+        os.environ["SIMULATED_GPU_CLOCK_DRIFT"] = ratio
+        ratios.append(start.elapsed_time(end) / true - 1)
+    del os.environ["SIMULATED_GPU_CLOCK_DRIFT"]
+    return ratios
+
+
+def capture():
+    start, end = around_compute(0)
+    other_stream = torch.cuda.Stream()
+    calls = {
+        "record inside": recorded,
+        "record outside": lambda: torch.cuda.Event().record(other_stream),
+        "query": end.query,
+        "synchronize": end.synchronize,
+        "elapsed time": lambda: start.elapsed_time(end),
+        "another thread": lambda: on_a_thread(end.query),
+    }
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
+        torch.cuda._sleep(1)
+        counts = {name: counted(call) for name, call in calls.items()}
+    counts["afterwards"] = counted(end.query)
+    return {name: each.get("event_calls_during_capture", 0) for name, each in counts.items()}
+
+
+def on_a_thread(call):
+    thread = threading.Thread(target=call)
+    thread.start()
+    thread.join()
+
+
+def collectives():
+    dist.init_process_group("nccl")
+    gathered = [None, None]
+    dist.all_gather_object(gathered, f"from {rank}")
+    if rank == 1:
+        torch.cuda._sleep(10**9)
+    began = time.perf_counter()
+    dist.all_reduce(torch.ones(4, device="cuda"))
+    issued = time.perf_counter() - began
+    torch.cuda.synchronize()
+    finished = time.perf_counter() - began
+    dist.destroy_process_group()
+    return {"gathered": gathered, "issued": issued, "finished": finished}
+
+
+torch.cuda.set_device(rank)
+for scenario in (streams, counters, drift, capture, collectives):
+    tell(scenario.__name__, scenario())

@@ -1,0 +1,300 @@
+// The CUDA runtime, as far as torch needs it. Order and time are real; kernels compute nothing.
+#include <sys/mman.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "device.h"
+
+constexpr int DEVICES = 8;
+constexpr size_t MEMORY = 80ull << 30;
+
+// Never destroyed: stream threads outlive static destructors.
+template <class T> T& forever() { static T* it = new T; return *it; }
+using Lock = std::lock_guard<std::recursive_mutex>;
+#define LOCKED Lock lock(forever<std::recursive_mutex>())
+
+struct CUgraph_st { std::vector<Task> tasks; bool broken = false; cudaStreamCaptureMode mode; unsigned long long id; };
+
+struct CUstream_st {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Task> queue;
+  bool started = false;
+  CUgraph_st* capture = nullptr;
+
+  void push(Task task) {
+    std::lock_guard<std::mutex> lock(mutex);
+    queue.push_back(std::move(task));
+    if (!std::exchange(started, true)) std::thread([this] { run(); }).detach();
+    changed.notify_all();
+  }
+  void run() {
+    for (std::unique_lock<std::mutex> lock(mutex);;) {
+      changed.wait(lock, [&] { return !queue.empty(); });
+      Task task = std::move(queue.front());
+      lock.unlock(), task(), lock.lock();
+      queue.pop_front();
+      changed.notify_all();
+    }
+  }
+  void drain() {
+    auto reached = std::make_shared<std::promise<void>>();
+    push([reached] { reached->set_value(); });
+    reached->get_future().wait();
+  }
+};
+
+struct CUevent_st { std::shared_future<Clock::time_point> reached; CUgraph_st* capture = nullptr; };
+struct Allocation { size_t size; cudaMemoryType type; int device; };
+using Allocations = std::map<const char*, Allocation>;
+
+static thread_local int device = 0;
+static thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
+static std::atomic<long> host_waits, contexts, streams_used;
+static std::atomic<long> events_created, events_recorded, event_queries, event_calls_during_capture;
+static CUgraph_st* capturing;
+
+API long simulated_gpu_host_waits() { return host_waits; }
+API long simulated_gpu_contexts() { return contexts; }  // a bit for each device
+API long simulated_gpu_streams_used() { return streams_used; }
+API long simulated_gpu_events_created() { return events_created; }
+API long simulated_gpu_events_recorded() { return events_recorded; }
+API long simulated_gpu_event_queries() { return event_queries; }
+API long simulated_gpu_event_calls_during_capture() { return event_calls_during_capture; }
+
+static CUstream_st* resolve(cudaStream_t stream) {
+  LOCKED;
+  contexts |= 1 << device;
+  if ((size_t)stream <= 2) stream = &forever<std::map<int, CUstream_st>>()[device];
+  streams_used += forever<std::set<CUstream_st*>>().insert(stream).second;
+  return stream;
+}
+
+void enqueue(cudaStream_t stream, Task task) {
+  LOCKED;
+  stream = resolve(stream);
+  if (stream->capture) stream->capture->tasks.push_back(std::move(task));
+  else stream->push(std::move(task));
+}
+
+// As in CUDA, asking about progress during a global-mode capture spoils it, from any thread.
+static bool spoils_capture() {
+  LOCKED;
+  bool spoils = capturing && capturing->mode == cudaStreamCaptureModeGlobal && thread_mode == cudaStreamCaptureModeGlobal;
+  if (spoils) capturing->broken = true;
+  return spoils;
+}
+
+// Counts a call made during a capture, by any thread and in any mode, on an event or stream that is no part of it.
+static void count_if_outside_capture(CUgraph_st* part_of) {
+  LOCKED;
+  event_calls_during_capture += capturing && part_of != capturing;
+}
+
+// Devices
+API cudaError_t cudaGetDeviceCount(int* n) { *n = DEVICES; return cudaSuccess; }
+API cudaError_t cudaGetDevice(int* d) { *d = device; return cudaSuccess; }
+API cudaError_t cudaSetDevice(int d) { device = d; contexts |= 1 << d; return cudaSuccess; }
+API cudaError_t cudaDriverGetVersion(int* v) { *v = CUDART_VERSION; return cudaSuccess; }
+API cudaError_t cudaGetLastError() { return cudaSuccess; }
+API cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
+API cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { *free = *total = MEMORY; return cudaSuccess; }
+API cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) { *least = 0, *most = -3; return cudaSuccess; }
+API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int d) {
+  *p = {};
+  strcpy(p->name, "Simulated GPU");
+  p->major = 9, p->totalGlobalMem = MEMORY, p->multiProcessorCount = 132, p->warpSize = 32, p->pciBusID = d;
+  p->maxThreadsPerBlock = 1024, p->maxThreadsPerMultiProcessor = 2048, p->regsPerMultiprocessor = 65536;
+  p->sharedMemPerBlock = 48 << 10, p->sharedMemPerBlockOptin = p->sharedMemPerMultiprocessor = 227 << 10;
+  for (int i = 0; i < 3; i++) p->maxThreadsDim[i] = 1024, p->maxGridSize[i] = i ? 65535 : INT32_MAX;
+  return cudaSuccess;
+}
+API cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrComputeCapabilityMajor ? 9 : attribute == cudaDevAttrComputeCapabilityMinor ? 0 : 1024;
+  return cudaSuccess;
+}
+API int cuDevicePrimaryCtxGetState(int d, unsigned* flags, int* active) { *flags = 0, *active = contexts >> d & 1; return 0; }
+API int cuCtxGetCurrent(void** context) { *context = &contexts; return 0; }
+
+// Memory: the device's is the host's
+static cudaError_t allocate(void** pointer, size_t size, cudaMemoryType type) {
+  LOCKED;
+  contexts |= 1 << device;
+  *pointer = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  forever<Allocations>()[(char*)*pointer] = {size, type, device};
+  return cudaSuccess;
+}
+static Allocation find(const void* pointer) {
+  LOCKED;
+  auto& all = forever<Allocations>();
+  auto after = all.upper_bound((const char*)pointer);
+  if (after != all.begin() && pointer < (--after)->first + after->second.size) return after->second;
+  return {0, cudaMemoryTypeUnregistered, -2};
+}
+API cudaError_t cudaMalloc(void** pointer, size_t size) { return allocate(pointer, size, cudaMemoryTypeDevice); }
+API cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) { return allocate(pointer, size, cudaMemoryTypeHost); }
+API cudaError_t cudaFree(void*) { return cudaSuccess; }  // torch caches its blocks, so little leaks
+API cudaError_t cudaFreeHost(void*) { return cudaSuccess; }
+API cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* a, const void* pointer) {
+  *a = {find(pointer).type, find(pointer).device, (void*)pointer, (void*)pointer};
+  return cudaSuccess;
+}
+API cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t stream) {
+  if (find(from).type == cudaMemoryTypeUnregistered) {
+    enqueue(stream, [to, staged = std::string((const char*)from, size)] { memcpy(to, staged.data(), staged.size()); });
+  } else {
+    enqueue(stream, [=] { memmove(to, from, size); });
+    if (find(to).type == cudaMemoryTypeUnregistered) resolve(stream)->drain();
+  }
+  return cudaSuccess;
+}
+API cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind kind) {
+  cudaMemcpyAsync(to, from, size, kind, nullptr);
+  return cudaStreamSynchronize(nullptr);
+}
+API cudaError_t cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t stream) {
+  enqueue(stream, [=] { memset(to, byte, size); });
+  return cudaSuccess;
+}
+
+// Streams and events
+API cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { *s = new CUstream_st; return cudaSuccess; }
+API cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { *s = new CUstream_st; return cudaSuccess; }
+API cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { *priority = 0; return cudaSuccess; }
+API cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+API cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  host_waits++;
+  resolve(stream)->drain();
+  return cudaSuccess;
+}
+API cudaError_t cudaDeviceSynchronize() {
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  host_waits++;
+  for (auto* stream : [] { LOCKED; return forever<std::set<CUstream_st*>>(); }()) stream->drain();
+  return cudaSuccess;
+}
+API cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  stream = resolve(stream);
+  std::lock_guard<std::mutex> lock(stream->mutex);
+  return stream->queue.empty() ? cudaSuccess : cudaErrorNotReady;
+}
+API cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t call, void* data) {
+  enqueue(stream, [=] { call(data); });
+  return cudaSuccess;
+}
+cudaEvent_t new_event() { return new CUevent_st; }
+API cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned) { events_created++, *e = new_event(); return cudaSuccess; }
+API cudaError_t cudaEventCreate(cudaEvent_t* e) { return cudaEventCreateWithFlags(e, 0); }
+API cudaError_t cudaEventDestroy(cudaEvent_t e) { delete e; return cudaSuccess; }
+void record_event(cudaEvent_t e, cudaStream_t stream) {
+  LOCKED;
+  if ((e->capture = resolve(stream)->capture)) return;
+  auto reached = std::make_shared<std::promise<Clock::time_point>>();
+  e->reached = reached->get_future();
+  enqueue(stream, [reached] { reached->set_value(Clock::now()); });
+}
+API cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t stream) {
+  LOCKED;
+  events_recorded++;
+  count_if_outside_capture(resolve(stream)->capture);
+  record_event(e, stream);
+  return cudaSuccess;
+}
+API cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t stream, unsigned) { return cudaEventRecord(e, stream); }
+API cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t e, unsigned) {
+  LOCKED;
+  if (e->capture) resolve(stream)->capture = e->capture == capturing ? capturing : nullptr;
+  else if (e->reached.valid()) enqueue(stream, [reached = e->reached] { reached.wait(); });
+  return cudaSuccess;
+}
+static bool passed(cudaEvent_t e) { return !e->reached.valid() || e->reached.wait_for(Clock::duration{}) == std::future_status::ready; }
+API cudaError_t cudaEventQuery(cudaEvent_t e) {
+  LOCKED;
+  event_queries++;
+  count_if_outside_capture(e->capture);
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  return e->capture ? cudaErrorCapturedEvent : passed(e) ? cudaSuccess : cudaErrorNotReady;
+}
+API cudaError_t cudaEventSynchronize(cudaEvent_t e) {
+  { LOCKED; count_if_outside_capture(e->capture); }
+  if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+  host_waits++;
+  if (auto reached = [&] { LOCKED; return e->reached; }(); reached.valid()) reached.wait();
+  return cudaSuccess;
+}
+API cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  LOCKED;
+  count_if_outside_capture(start->capture == end->capture ? start->capture : nullptr);
+  if (!start->reached.valid() || !end->reached.valid()) return cudaErrorInvalidResourceHandle;
+  if (!passed(start) || !passed(end)) return cudaErrorNotReady;
+  const char* drift = getenv("SIMULATED_GPU_CLOCK_DRIFT");
+  double true_ms = std::chrono::duration<double, std::milli>(end->reached.get() - start->reached.get()).count();
+  *ms = true_ms * (1 + (drift ? atof(drift) : 0));
+  return cudaSuccess;
+}
+
+// Graphs: a replay runs what was captured in one line, with no overlap
+API cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { std::swap(*mode, thread_mode); return cudaSuccess; }
+API cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  LOCKED;
+  static unsigned long long ids;
+  resolve(stream)->capture = capturing = new CUgraph_st{{}, false, mode, ++ids};
+  return cudaSuccess;
+}
+API cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  LOCKED;
+  for (auto* stream : forever<std::set<CUstream_st*>>()) stream->capture = nullptr;
+  *graph = std::exchange(capturing, nullptr);
+  return (*graph)->broken ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
+}
+API cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                         cudaGraph_t* graph, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t* count) {
+  LOCKED;
+  CUgraph_st* capture = (size_t)stream > 2 ? stream->capture : nullptr;
+  *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  if (capture && id) *id = capture->id;
+  if (capture && graph) *graph = capture;
+  if (count) *count = 0;
+  return cudaSuccess;
+}
+API cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) { return cudaStreamGetCaptureInfo(stream, status); }
+API cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) { *count = graph->tasks.size(); return cudaSuccess; }
+API cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* exec, cudaGraph_t graph, unsigned long long) { *exec = (cudaGraphExec_t)graph; return cudaSuccess; }
+API cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t stream) {
+  for (auto& task : ((cudaGraph_t)exec)->tasks) enqueue(stream, task);
+  return cudaSuccess;
+}
+
+// Kernels: torch.cuda._sleep(n) occupies its stream for n nanoseconds, and the rest take no time
+static const void* spin_kernel;
+static thread_local cudaStream_t launch_stream;
+API void** __cudaRegisterFatBinary(void*) { static void* handle; return &handle; }
+API void __cudaRegisterFunction(void**, const char* kernel, char*, const char* name, ...) {
+  if (strstr(name, "spin_kernel")) spin_kernel = kernel;
+}
+API unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) { launch_stream = stream; return 0; }
+API cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_t* stream) { *stream = launch_stream; return cudaSuccess; }
+API cudaError_t __cudaGetKernel(const void** handle, const void* kernel) { *handle = kernel; return cudaSuccess; }
+API cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+  if (kernel == spin_kernel) enqueue(stream, [nanoseconds = *(int64_t*)arguments[0]] { occupy(nanoseconds * 1e-9); });
+  return cudaSuccess;
+}
+API cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t shared, cudaStream_t stream) {
+  return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
+}
+API cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* a, const void*) {
+  *a = {};
+  a->maxThreadsPerBlock = 1024, a->numRegs = 32, a->ptxVersion = a->binaryVersion = 90;
+  return cudaSuccess;
+}
+API cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) { *blocks = 2; return cudaSuccess; }

@@ -1,0 +1,60 @@
+"""The simulator's CUDA runtime and NCCL, as torch sees them."""
+
+import re
+
+import pytest
+
+from tests.support import gpu
+from tests.support.launching import Job
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    job = Job(tmp_path_factory.mktemp("simulator"))
+    return job.ranks("simulator_scenarios.py", launcher=False, **gpu.simulated()).wait().results
+
+
+def test_a_stream_runs_apart_from_the_host(seen):
+    first, _ = seen("streams")
+    assert (first["done_at_once"], first["done"]) == (False, True)
+    assert 1000 <= first["ms"] < 2000
+
+
+def test_each_call_on_an_event_is_counted_once(seen):
+    assert seen("counters")[0] == [
+        {"events_created": 1, "events_recorded": 1},
+        {"events_recorded": 1},
+        {"event_queries": 1},
+        {"host_waits": 1},
+    ]
+
+
+def test_the_clock_drifts_either_way(seen):
+    assert seen("drift")[0] == pytest.approx([1e-4, -1e-4], rel=0.01)
+
+
+def test_only_calls_beside_a_capture_count_against_it(seen):
+    assert seen("capture")[0] == {
+        "record inside": 0,
+        "record outside": 1,
+        "query": 1,
+        "synchronize": 1,
+        "elapsed time": 3,  # torch queries both events first
+        "another thread": 1,
+        "afterwards": 0,
+    }
+
+
+def test_a_collective_carries_data_and_holds_the_stream_but_not_the_host(seen):
+    early, late = seen("collectives")
+    assert early["gathered"] == late["gathered"] == ["from 0", "from 1"]
+    assert early["issued"] < 0.5 < early["finished"]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "fsdp1", "tp", "pipeline"])
+def test_each_layout_runs_and_its_steps_take_their_compute(job, layout):
+    arguments = ["--device", "cuda", "--layout", layout, "--steps", 6]
+    job.ranks("parallel_job.py", *arguments, launcher=False, **gpu.simulated()).wait()
+    seconds, waits = re.search(r"TRUTH step=(\S+) .* host_waits=(\d+)", job.output).groups()
+    assert float(seconds) >= 0.09  # each layout computes for at least 96 ms a step
+    assert int(waits) >= 6
