@@ -8,13 +8,17 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-diagnosis bench-exits bench-scale versions servers simulated-gpu
+.PHONY: demo test test-quick lint bench bench-diagnosis bench-exits bench-scale versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
 
 test: .venv/development servers simulated-gpu
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The instrumentors' tests launch little, but train real models in the test's own process.
+test-quick: .venv/development
+	$(BIN)/pytest --quick --ignore tests/instrumentors -q -rfE $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

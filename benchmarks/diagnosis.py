@@ -1,20 +1,12 @@
 """How often the report names the right rank and cause: python -m benchmarks.diagnosis"""
 
-import functools
+import contextlib
 import itertools
-import runpy
-import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from pathlib import Path
 
-import torch._dynamo  # noqa: F401  (once here, rather than in every rank)
-
-import torch_otel
-from benchmarks import forking
-from tests.support.launching import JOBS
-from tests.support.telemetry import Telemetry
+from tests.support.launching import Job, eventually
 from torch_otel.report import sources, verdict
 
 WORK_S, STEPS = 0.1, 20
@@ -61,32 +53,21 @@ def cases():
         yield "healthy", place()[0], [], []
 
 
-def job(arguments):
-    sys.argv = ["job", *map(str, ["--work", WORK_S, "--steps", STEPS, *arguments])]
-    torch_otel.instrument()
-    runpy.run_path(str(JOBS / "faulty_job.py"))
-
-
 def findings(size, arguments):
-    folder = Path(tempfile.mkdtemp())  # not a context manager, which each child would also leave
     may_hang = {"hang", "chain", "mismatch"} & set(arguments)
 
-    def all_stalled():
-        return (
-            may_hang
-            and len({s["rank"] for s in Telemetry.read(folder).named("stall", step=5)}) == size
-        )
+    def is_over(job):
+        if may_hang and len({s["rank"] for s in job.read().named("stall", step=5)}) == size:
+            return True
+        return all(process.poll() is not None for process in job.processes)
 
-    ranks = forking.start_ranks(
-        size,
-        functools.partial(job, arguments),
-        folder / "log",
-        output_dir=folder,
-        stall_timeout=1.5,
-    )
-    forking.wait(ranks, 60, all_stalled)
-    found = verdict.diagnose(sources.load(str(folder)).run)
-    shutil.rmtree(folder)
+    with tempfile.TemporaryDirectory() as folder, Job(folder) as job:
+        words = ["--work", WORK_S, "--steps", STEPS, *arguments]
+        job.ranks("faulty_job.py", *words, ranks=size, stall_timeout=1.5)
+        with contextlib.suppress(AssertionError):  # a job that times out is diagnosed as it stands
+            eventually(lambda: is_over(job))
+        job.kill()
+        found = verdict.diagnose(sources.load(str(job.out)).run)
     return [(finding.kind, finding.ranks, finding.cause) for finding in found]
 
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 import torch_otel
+from tests.support import forking, programs
 from tests.support.launching import Job
 from tests.support.recording import Recording
 
@@ -12,6 +13,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="skip tests that start a job, a server or a browser"
+    )
+
+
+def pytest_configure(config):
+    programs.quick = config.getoption("--quick")
+
+
+def pytest_sessionfinish():
+    forking.close_servers()
 
 
 @pytest.fixture

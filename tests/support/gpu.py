@@ -36,6 +36,7 @@ def simulated():
 
     Where it can't run, this skips the calling test with the reason, or in CI fails it.
     """
+    programs.skip_if_quick()
     try:
         return variables()
     except Unavailable as error:

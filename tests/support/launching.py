@@ -13,6 +13,7 @@ import sysconfig
 import time
 from pathlib import Path
 
+from tests.support import forking, programs
 from tests.support.telemetry import Telemetry
 
 ROOT = Path(__file__).parents[2]
@@ -72,6 +73,7 @@ class Job:
     """Processes that write to one log and one output folder. Leaving the block kills them."""
 
     def __init__(self, folder):
+        programs.skip_if_quick()
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.out, self.log = self.folder / "out", self.folder / "log"
@@ -97,17 +99,34 @@ class Job:
             LAUNCHER, *torchrun(ranks), JOBS / script, *arguments, **TO_FILES | settings
         )
 
-    def ranks(self, script, *arguments, ranks=2, launcher=True, **settings):
-        """A process per rank with no agent, as under Slurm. It starts sooner than torchrun."""
+    def fork(self, *arguments, instrument=False, **settings):
+        """As `start(sys.executable, *arguments)`, but torch is already imported: see forking.py."""
+        process = forking.fork(
+            arguments,
+            environment=environment(self.out, **settings),
+            cwd=self.folder,
+            log=self.log,
+            instrument=instrument,
+        )
+        self.log.touch()
+        self.processes.append(process)
+        return self
+
+    def ranks(self, script, *arguments, ranks=2, launcher=True, forked=True, **settings):
+        """A process per rank with no agent, as under Slurm. With `launcher=False` they run bare.
+
+        Ranks are forked, and call `instrument()` in place of the launcher. A test about launching,
+        start-up or exit passes `forked=False`, for new processes under the real launcher.
+        """
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks}
-        command = [LAUNCHER] * launcher + [sys.executable, JOBS / script, *arguments]
+        shared = world | (TO_FILES if launcher else {}) | settings
         for rank in range(ranks):
-            self.start(
-                *command,
-                RANK=rank,
-                LOCAL_RANK=rank,
-                **world | (TO_FILES if launcher else {}) | settings,
-            )
+            variables = {"RANK": rank, "LOCAL_RANK": rank} | shared
+            if forked:
+                self.fork(JOBS / script, *arguments, instrument=launcher, **variables)
+            else:
+                python = [LAUNCHER] * launcher + [sys.executable]
+                self.start(*python, JOBS / script, *arguments, **variables)
         return self
 
     def wait(self, *, succeeds=True, faults=False, seconds=180):
@@ -167,6 +186,8 @@ def _descendants(pid):
 
 
 def command(*arguments, **settings):
+    if arguments[:1] != ("report",):  # which only reads
+        programs.skip_if_quick()
     words = [str(word) for word in (TORCH_OTEL, *arguments)]
     return subprocess.run(
         words, env=environment(**settings), capture_output=True, text=True, timeout=120

@@ -20,7 +20,7 @@ ROUTES = [
 
 @pytest.fixture(scope="module")
 def every_caller(tap, tmp_path_factory):
-    return Job(tmp_path_factory.mktemp(tap)).launch("every_caller.py", tap=tap).wait().telemetry
+    return Job(tmp_path_factory.mktemp(tap)).ranks("every_caller.py", tap=tap).wait().telemetry
 
 
 @pytest.mark.parametrize(("operation", "size", "origin"), ROUTES)
