@@ -14,9 +14,6 @@
 
 #include "device.h"
 
-constexpr int DEVICES = 8;
-constexpr size_t MEMORY = 80ull << 30;
-
 // Never destroyed: stream threads outlive static destructors.
 template <class T> T& forever() { static T* it = new T; return *it; }
 using Lock = std::lock_guard<std::recursive_mutex>;
@@ -111,8 +108,9 @@ API cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { *free = *total = M
 API cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) { *least = 0, *most = -3; return cudaSuccess; }
 API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int d) {
   *p = {};
-  strcpy(p->name, "Simulated GPU");
-  p->major = 9, p->totalGlobalMem = MEMORY, p->multiProcessorCount = 132, p->warpSize = 32, p->pciBusID = d;
+  strcpy(p->name, NAME);
+  memcpy(p->uuid.bytes, uuid(d).data(), sizeof p->uuid.bytes);
+  p->major = 9, p->totalGlobalMem = MEMORY, p->multiProcessorCount = 132, p->warpSize = 32, p->pciBusID = bus(d);
   p->maxThreadsPerBlock = 1024, p->maxThreadsPerMultiProcessor = 2048, p->regsPerMultiprocessor = 65536;
   p->sharedMemPerBlock = 48 << 10, p->sharedMemPerBlockOptin = p->sharedMemPerMultiprocessor = 227 << 10;
   for (int i = 0; i < 3; i++) p->maxThreadsDim[i] = 1024, p->maxGridSize[i] = i ? 65535 : INT32_MAX;

@@ -6,7 +6,7 @@
 #include <functional>
 #include <thread>
 
-#define API extern "C" __attribute__((visibility("default")))
+#include "hardware.h"
 
 using Clock = std::chrono::steady_clock;
 using Task = std::function<void()>;
