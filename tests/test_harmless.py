@@ -20,7 +20,7 @@ from tests.support.stack import Stack
 
 
 def test_an_exception_in_any_hook_leaves_the_digest_unchanged(job, tap):
-    job.start(sys.executable, JOBS / "planted_faults_job.py", tap=tap).wait()
+    job.fork(JOBS / "planted_faults_job.py", tap=tap).wait()
     (outcomes,) = job.results("outcomes")
     assert [part for part, (same, _) in outcomes.items() if not same] == []
     assert sum(fired for _, fired in outcomes.values()) > 30
@@ -64,7 +64,7 @@ def test_a_model_copies_saves_and_packages_with_no_trace_of_us(record, lone_worl
 
 
 def test_sigterm_ends_a_blocked_rank_and_the_users_handler_runs(job):
-    job.ranks("blocked_job.py")
+    job.ranks("blocked_job.py", forked=False)
     eventually(lambda: job.output.count("ready") == 2)
     for process, status in zip(job.processes, (-signal.SIGTERM, 42), strict=True):
         process.terminate()
@@ -73,7 +73,8 @@ def test_sigterm_ends_a_blocked_rank_and_the_users_handler_runs(job):
 
 @pytest.mark.parametrize("last_act", ["nothing", "uninstrument"])
 def test_work_that_completes_during_shutdown_does_not_abort(job, last_act):
-    assert job.ranks("leaving_job.py", last_act).wait(succeeds=False).statuses == [0, 0]
+    job.ranks("leaving_job.py", last_act, forked=False)
+    assert job.wait(succeeds=False).statuses == [0, 0]
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,7 @@ def test_a_full_disk_leaves_the_digest_and_whole_files(job, bare_digests):
         job.start(sys.executable, "-B", "-c", code, RANK=rank, **world)
     assert job.wait().digests == bare_digests
     assert "can't write" in job.output
-    assert all(path.read_bytes()[-1:] in (b"", b"\n") for path in job.out.glob("*/*"))
+    assert {path.read_bytes()[-1:] for path in job.out.glob("*/*")} - {b""} == {b"\n"}
 
 
 def test_no_tensor_value_or_stray_variable_is_exported(record, lone_world, monkeypatch):
@@ -194,7 +195,7 @@ def test_patched_functions_pickle_as_themselves(record):
 
 
 def test_a_ranks_helper_process_does_not_pose_as_the_rank(job):
-    job.ranks("helped_job.py").wait()
+    job.ranks("helped_job.py", forked=False).wait()
     assert len(list(job.folder.glob("saved-*"))) == 4
     assert sorted(span["rank"] for span in job.telemetry.named("rank.exit")) == [0, 1]
     assert job.output.count("telemetry goes to") == 1

@@ -17,7 +17,7 @@ def scenarios(tap, tmp_path_factory):
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_features_keep_their_weights_and_one_step_count(scenarios, name):
-    assert scenarios.results(name) == scenarios.results(f"{name}.bare")
+    assert scenarios.results(name) == scenarios.results(f"{name}.bare") != []
     telemetry = scenarios.read(name)
     telemetry.assert_whole()
     assert [telemetry.step_values("step.number", rank) for rank in (0, 1)] == [[0, 1, 2, 3]] * 2

@@ -11,7 +11,6 @@ import pytest
 
 from tests.support.launching import (
     JOBS,
-    LAUNCHER,
     TO_FILES,
     Job,
     command,
@@ -33,7 +32,7 @@ def stalled_at(job, step, ranks):
 @pytest.fixture(scope="module")
 def hung(tmp_path_factory):
     with Job(tmp_path_factory.mktemp("hung")) as job:
-        job.launch("ddp_job.py", "--fault", "hang", ranks=3, trace_first=2, **STALL)
+        job.ranks("ddp_job.py", "--fault", "hang", ranks=3, trace_first=2, **STALL)
         stalled_at(job, 5, ranks=3)
         eventually(lambda: job.read().total("pytorch.collective.oldest_age", rank=0) > 3)
         job.live = report(job.out)
@@ -154,12 +153,12 @@ def test_a_job_that_resumed_is_not_hung(job):
 
 def test_a_slow_join_is_a_hang_only_until_the_last_rank_comes(job):
     world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 3}
-    words = [LAUNCHER, sys.executable, JOBS / "faulty_job.py", "--steps", 3]
+    words = [JOBS / "faulty_job.py", "--steps", 3]
     for rank in (0, 1):
-        job.start(*words, RANK=rank, **world, **TO_FILES, **STALL)
+        job.fork(*words, instrument=True, RANK=rank, **world, **TO_FILES, **STALL)
     stalled_at(job, None, ranks=2)
     assert verdicts(job.out) == [("hang", [2], "not_arrived")]
-    job.start(*words, RANK=2, **world, **TO_FILES, **STALL).wait()
+    job.fork(*words, instrument=True, RANK=2, **world, **TO_FILES, **STALL).wait()
     summary = report(job.out)
     assert (summary["findings"], summary["steps"], bool(summary["other_runs"])) == ([], 3, True)
     for provisional in summary["other_runs"]:
@@ -237,7 +236,7 @@ def test_a_healthy_job_that_is_stopped_has_no_culprit_and_says_so(job, number, s
     for process in job.processes:
         process.send_signal(number)
     job.wait(succeeds=False)
-    assert [kind for kind, *_ in verdicts(job.out) if kind != "straggler"] == []
+    assert verdicts(job.out) == []
     assert said in command("report", job.out).stdout
 
 
@@ -247,7 +246,7 @@ def test_a_loader_workers_own_error_is_shown(job):
         "def decode(batch): raise OSError('corrupt jpeg')\n"
         "list(torch.utils.data.DataLoader([1], collate_fn=decode, num_workers=1, multiprocessing_context='fork'))"
     )
-    (finding,) = report(job.start(sys.executable, "-c", code).wait(succeeds=False).out)["findings"]
+    (finding,) = report(job.fork("-c", code).wait(succeeds=False).out)["findings"]
     assert finding["summary"].endswith("OSError: corrupt jpeg")
     assert "in decode" in finding["stacks"]["0"]
 

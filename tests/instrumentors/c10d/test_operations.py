@@ -42,10 +42,11 @@ def test_every_variant_is_recorded_once_with_its_size(scenarios, rank):
 
 def test_bus_bandwidth_has_each_operations_factor(scenarios):
     factors = {"all_reduce": 1, "broadcast": 1, "reduce": 1}
-    for call in scenarios.read("variants").collectives():
-        if call["size"]:
-            expected = call["size"] / call.seconds * factors.get(call.name, 0.5)
-            assert call["bus_bandwidth"] == pytest.approx(expected, rel=0.01)
+    calls = [call for call in scenarios.read("variants").collectives() if call["size"]]
+    assert {call.name for call in calls} > factors.keys()
+    for call in calls:
+        expected = call["size"] / call.seconds * factors.get(call.name, 0.5)
+        assert call["bus_bandwidth"] == pytest.approx(expected, rel=0.01)
 
 
 def test_metrics_agree_with_spans(scenarios):
