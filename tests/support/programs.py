@@ -9,10 +9,24 @@ import pytest
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch-otel"
 CACHE = Path(os.environ.get("TORCH_OTEL_CACHE") or _CACHE)
 
+quick = False  # set by `pytest --quick`
+
+
+def skip_if_quick():
+    """Whatever starts a job, a server or a browser calls this first, so no test needs a marker."""
+    if quick:
+        pytest.skip("--quick launches nothing")
+
 
 def find(*names):
+    skip_if_quick()
     path = os.pathsep.join([str(CACHE / "bin"), os.environ["PATH"], str(CACHE / "compose" / "bin")])
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found
-    reason = f"{names[0]} is not installed or built; CONTRIBUTING.md says where it comes from"
-    return (pytest.fail if os.environ.get("TORCH_OTEL_REQUIRE_PROGRAMS") else pytest.skip)(reason)
+    return missing(
+        f"{names[0]} is not installed or built; CONTRIBUTING.md says where it comes from"
+    )
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("TORCH_OTEL_REQUIRE_PROGRAMS") else pytest.skip)(reason)
