@@ -12,11 +12,12 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from torch_otel.capture.recorder import Recorder
+from torch_otel.model import records
 from torch_otel.model.identity import Identity
-from torch_otel.model.records import Collective, Group, Phase, Step
 from torch_otel.model.settings import Settings
-from torch_otel.process.pump import Pump
+from torch_otel.process.worker import Worker
 
+MAIN = records.Thread(1, "MainThread", is_main=True)
 BUCKETS, STEP_S, DELAY_S = 4, 0.13, 0.03
 
 
@@ -45,36 +46,36 @@ class World:
             "simulated", None, rank, self.size, rank % 8, f"node{rank // 8}", agreed=True
         )
         recorder = Recorder(self.settings, identity)
-        pump = Pump(recorder, tracing, metering)
-        pump.start()
-        group, noise = Group("0", "0", range(self.size), "gloo"), random.Random(rank)
-        recorder.groups.add(group)
+        worker = Worker(recorder, tracing, metering)
+        worker.start()
+        group, noise = records.Group("0", "0", range(self.size), "gloo"), random.Random(rank)
         for number in range(self.steps):
             for record in self._step(number, group, noise, late=rank == self.straggler):
                 recorder.add(record)
-        pump.turn(everything=True)
+        worker.turn(everything=True)
         collected = metrics.get_metrics_data()
-        pump.exit(None, {})
-        assert pump.drain(60, metrics_too=False)
-        pump.stop()
+        worker.exit(None, {})
+        assert worker.drain(60, metrics_too=False)
+        worker.stop()
         return Exported(list(spans.get_finished_spans()), collected)
 
     def _step(self, number, group, noise, late):
         start = self.began + number * STEP_S
         forward = start + 0.01 + DELAY_S * late + noise.uniform(0, 0.002)
         backward, reduced, end = forward + 0.03, start + 0.12, start + STEP_S - 0.001
-        yield Phase("data", start, forward)
-        yield Phase("forward", forward, backward)
-        yield Phase("backward", backward, reduced)
+        yield records.Spent("phase", "data", start, forward, MAIN)
+        yield records.Spent("phase", "forward", forward, backward, MAIN)
+        yield records.Spent("phase", "backward", backward, reduced, MAIN)
+        request, calls = records.Request("all_reduce", 25 * 2**20, "float32", origin="ddp"), []
         for bucket in range(1, BUCKETS + 1):
-            call = Collective("all_reduce", group, 25 * 2**20, "float32", backward + 0.01 * bucket)
-            call.origin, call.end = "ddp", reduced - 0.001 * (BUCKETS - bucket)
-            call.sequence = group.issued = group.issued + 1
-            yield call
-        yield Phase("optimizer", reduced, end)
-        step = Step(number, start, end)
-        step.inferred_samples = 32
-        yield step
+            sequence, issued = number * BUCKETS + bucket, backward + 0.01 * bucket
+            calls.append(records.Issued(request, group, sequence, issued, MAIN))
+            yield calls[-1]
+            yield records.Ended(calls[-1], reduced - 0.001 * (BUCKETS - bucket))
+        yield (wait := records.Began("wait", "wait", calls[-1].time, MAIN, calls=calls))
+        yield records.Finished(wait, reduced)
+        yield records.Spent("phase", "optimizer", reduced, end, MAIN)
+        yield records.StepEnded(number, start, end, MAIN, inferred_samples=32)
 
 
 def deliver(world, stack):

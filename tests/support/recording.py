@@ -28,6 +28,10 @@ class Recording:
     def recorder(self):
         return session.current.runtime.recorder
 
+    @property
+    def threads(self):
+        return session.current.runtime.threads
+
     def exported(self):
         """What has reached the exporters, with no help from the test."""
         documents = [otlp_json.encode_spans(self._exporter.get_finished_spans())]

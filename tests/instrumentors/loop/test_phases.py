@@ -303,4 +303,4 @@ def test_a_process_that_only_evaluates_stays_dormant_and_bounded(record):
     for _ in range(300):
         list(loader())
     assert not recording.recorder.awake
-    assert len(recording.recorder.steps.open.fed) <= 64
+    assert len(recording.threads.here().open.read) <= 64

@@ -290,14 +290,15 @@ def test_work_outside_steps_goes_under_the_users_span_or_an_interval(record, lon
 
 
 def test_a_step_with_100_000_collectives_keeps_the_longest(record):
-    from torch_otel.model.records import Collective, Group
+    from torch_otel.model.records import Ended, Group, Issued, Request
 
     recording, group = record(), Group("0", "0", range(2), "gloo")
+    thread = recording.threads.here().thread
     with torch_otel.step():
         for index in range(100_000):
-            call = Collective("all_reduce", group, index, None, time.perf_counter())
-            call.end = call.start + (1 if index == 77 else 1e-7)
+            call = Issued(Request("all_reduce", index), group, 0, time.perf_counter(), thread)
             recording.recorder.add(call)
+            recording.recorder.add(Ended(call, call.time + (1 if index == 77 else 1e-7)))
     telemetry = recording.finish()
     (lane,) = telemetry.steps()
     kept = telemetry.collectives()

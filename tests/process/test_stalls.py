@@ -17,7 +17,7 @@ def test_a_stall_repeats_with_back_off_in_the_trace_of_a_step_that_was_not_sampl
     assert third.seconds >= 1.9 * second.seconds
     assert {lane.trace for lane in telemetry.steps()} == {first.trace}
     assert (first["step.number"], first["world_size"], first.get("stall.reason")) == (0, 1, None)
-    assert "test_watchdog.py" in first["code.stacktrace"]
+    assert "test_stalls.py" in first["code.stacktrace"]
 
 
 def stalled(recording):

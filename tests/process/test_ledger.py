@@ -1,0 +1,15 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torch_otel.process import ledger
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9))),
+    st.integers(0, 20),
+    st.integers(20, 50),
+)
+def test_overlap_counts_each_moment_once(pieces, start, end):
+    covered = {moment for first, length in pieces for moment in range(first, first + length)}
+    merged = ledger.union([(first, first + length) for first, length in pieces])
+    assert ledger.overlap(merged, start, end) == len(covered & set(range(start, end)))
