@@ -15,7 +15,9 @@ import torch_otel
 from benchmarks import forking
 from tests.support.launching import JOBS
 from tests.support.telemetry import Telemetry
-from torch_otel.report import sources, verdict
+from torch_otel.report import rules
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.load import sources
 
 WORK_S, STEPS = 0.1, 20
 STOPPING = {
@@ -85,7 +87,7 @@ def findings(size, arguments):
         stall_timeout=1.5,
     )
     forking.wait(ranks, 60, all_stalled)
-    found = verdict.diagnose(sources.load(str(folder)).run)
+    found = rules.diagnose(Analysis(sources.load(str(folder)).run))
     shutil.rmtree(folder)
     return [(finding.kind, finding.ranks, finding.cause) for finding in found]
 

@@ -79,7 +79,7 @@ def test_jaeger_has_each_step_with_both_ranks_and_prometheus_the_histogram(stack
 
 
 def test_the_report_reads_jaeger_and_the_collectors_file(stack, jobs, monkeypatch):
-    from torch_otel.report import jaeger, sources
+    from torch_otel.report.load import jaeger, sources
 
     expected, url = [("straggler", [1], "data")], f"http://{stack.jaeger_ui}"
     eventually(lambda: (stack.folder / "collected.json").read_text().count('"rank.exit"') >= 4)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from torch_otel.cli import doctor, report, run
 from torch_otel.report import words
-from torch_otel.report.otlp import InputError
+from torch_otel.report.errors import InputError
 from torch_otel.version import __version__
 
 

@@ -8,9 +8,15 @@ import json
 import sys
 from pathlib import Path
 
+from rich.console import Console
+
 from torch_otel.model import settings
-from torch_otel.report import otlp, page, sources, summary, text
-from torch_otel.report.otlp import InputError
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.errors import MALFORMED, InputError
+from torch_otel.report.load import sources
+from torch_otel.report.load.attempts import Loaded
+from torch_otel.report.render import page, summary, terminal
+from torch_otel.report.render.progress import Progress
 
 
 def report(arguments: argparse.Namespace) -> int:
@@ -20,21 +26,25 @@ def report(arguments: argparse.Namespace) -> int:
     gc.disable()  # reading makes millions of objects and no cycles, and the process is short
     try:
         source = settings.load().output_dir if arguments.source is None else arguments.source
-        loaded = sources.load(
-            source, arguments.run, dict(arguments.header), arguments.lookback * 86_400
-        )
+        headers, lookback_s = dict(arguments.header), arguments.lookback * 86_400
+        with Progress() as progress:
+            loaded = sources.load(source, arguments.run, headers, lookback_s, progress.update)
         show(loaded, as_json=arguments.json, html=html)
     finally:
         gc.enable()
     return 0
 
 
-def show(loaded: sources.Loaded, *, as_json: bool = False, html: Path | None = None) -> None:
+def show(loaded: Loaded, *, as_json: bool = False, html: Path | None = None) -> None:
     try:
-        summarized = summary.summarize(loaded)
-        printed = json.dumps(summarized, indent=2) + "\n" if as_json else text.render(summarized)
-        drawn = page.render(summarized, loaded.run) if html else ""
-    except otlp.MALFORMED as error:
+        analysis = Analysis(loaded.run)
+        summarized = summary.summarize(analysis, loaded)
+        if as_json:
+            printed = json.dumps(summarized, indent=2) + "\n"
+        else:
+            printed = terminal.render(summarized, Console() if sys.stdout.isatty() else None)
+        drawn = page.render(summarized, analysis) if html else ""
+    except MALFORMED as error:
         raise InputError(
             f"run {loaded.run.run_id}: an attribute has the wrong type: {error!r}"
         ) from None

@@ -18,8 +18,10 @@ from types import FrameType
 
 from torch_otel.cli import report
 from torch_otel.model import settings
-from torch_otel.report import sources, words
-from torch_otel.report.otlp import InputError
+from torch_otel.report import words
+from torch_otel.report.errors import InputError
+from torch_otel.report.load import sources
+from torch_otel.report.render.progress import Progress
 
 _LAUNCHER = "from opentelemetry.instrumentation.auto_instrumentation import run; run()"
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -137,7 +139,8 @@ def _report(written: list[tuple[str, int]], status: int) -> None:
     newest_first = [Path(f) for f in dict.fromkeys(f for f, rank in reversed(written) if rank == 0)]
     try:
         for folder in newest_first:
-            loaded = sources.load(str(folder))
+            with Progress() as progress:
+                loaded = sources.load(str(folder), on_progress=progress.update)
             if loaded.run.is_a_job or folder is newest_first[-1]:
                 loaded.status = status
                 loaded.others += [other.name for other in newest_first if other is not folder]

@@ -1,1 +1,10 @@
-"""Reads OTLP data and says what happened. It shares only the names with the rest of torch-otel."""
+"""Reads OTLP data and says what happened.
+
+Imports run only down this list. Of the rest of torch-otel, it uses `model.names` and `model.ranks`.
+
+    render/          JSON, the terminal and the page
+    rules/           pure functions from an analysis to findings
+    analysis/        facts about a run, with no judgement of them
+    load/            folders, files and Jaeger, read into one run
+    errors, words    used by all of them
+"""

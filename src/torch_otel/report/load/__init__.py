@@ -1,0 +1,1 @@
+"""Reads a folder, a file or Jaeger into one `Run`. Start at `sources.load`."""

@@ -1,0 +1,93 @@
+"""Our spans, out of OTLP JSON documents."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch_otel.model import names
+
+
+class Span(NamedTuple):
+    """One of our spans. Times are nanoseconds on the clock of the host that wrote it."""
+
+    name: str
+    trace_id: str
+    span_id: str
+    parent_id: str
+    start: int
+    end: int
+    attributes: dict[str, Any]
+    error: str | None
+    """The status message, if it failed."""
+    events: list[Any]
+
+    @property
+    def seconds(self) -> float:
+        return (self.end - self.start) / 1e9 if self.end > self.start else 0.0
+
+    @property
+    def on_side_thread(self) -> bool:
+        """Whether it is the work of a thread that doesn't drive the steps."""
+        return names.THREAD_NAME in self.attributes
+
+    @property
+    def stack(self) -> str:
+        """Of the exception that it failed with."""
+        found = (attributes(event).get("exception.stacktrace") for event in self.events)
+        return str(next(filter(None, found), ""))
+
+
+ERROR_CODES = (2, "STATUS_CODE_ERROR")
+_SIGNALS = {"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"}
+
+
+def spans(document: Any) -> Iterator[Span]:
+    """Raises one of `errors.MALFORMED` where the document isn't OTLP."""
+    if isinstance(document, list):
+        for each in document:
+            yield from spans(each)
+        return
+    if not isinstance(document, dict):
+        raise ValueError(f"a JSON {type(document).__name__} where an object should be")
+    document = document.get("result", document)  # as Jaeger's API wraps it
+    if document and _SIGNALS.isdisjoint(document):
+        hint = "; for Jaeger's own format, give its URL instead" if "data" in document else ""
+        raise ValueError(f'an object with no "resourceSpans"{hint}')
+    for resource in document.get("resourceSpans") or ():
+        for scope in resource.get("scopeSpans") or ():
+            for span in scope.get("spans") or ():
+                found = attributes(span)
+                if names.RUN_ID in found and names.RANK in found:
+                    status = span.get("status")
+                    failed = status and status.get("code") in ERROR_CODES
+                    yield Span(
+                        str(span["name"]),
+                        span["traceId"],
+                        span["spanId"],
+                        span.get("parentSpanId") or "",
+                        int(span["startTimeUnixNano"]),
+                        int(span["endTimeUnixNano"]),
+                        found,
+                        str(status.get("message", "")) if failed else None,
+                        span.get("events") or [],
+                    )
+
+
+def attributes(holder: Any) -> dict[str, Any]:
+    pairs = holder.get("attributes") or ()
+    return {pair["key"]: value_of(pair.get("value") or {}) for pair in pairs}
+
+
+def value_of(value: dict[str, Any]) -> Any:
+    if "stringValue" in value:
+        return value["stringValue"]
+    if "intValue" in value:
+        return int(value["intValue"])
+    if "doubleValue" in value:
+        number = float(value["doubleValue"])
+        return number if math.isfinite(number) else 0.0
+    if "arrayValue" in value:
+        return list(map(value_of, value["arrayValue"].get("values") or ()))
+    return value.get("boolValue")

@@ -1,0 +1,182 @@
+"""What a report keeps of one attempt's spans."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch_otel.model import names
+from torch_otel.report.load.otlp import Span
+from torch_otel.report.load.timelines import Timelines
+
+TRANSFERS = ("send", "recv")
+
+Anchor = tuple[str, int]
+"""The group and sequence number of a step's last collective on its largest group."""
+
+
+class Pauses(NamedTuple):
+    """The seconds of a step and its gap that are not own time, as `names.HISTORY_PAUSES`."""
+
+    waiting: float
+    checkpoint: float
+    evaluation: float
+
+
+class Row(NamedTuple):
+    """One rank's step and the gap before it, in seconds."""
+
+    duration: float
+    gap: float
+    exposed: float
+    """Waiting for communication inside the step."""
+    own: tuple[float, ...]
+    """By `names.CAUSES`."""
+    pauses: Pauses | None = None
+    """None in older folders."""
+    anchor: Anchor | None = None
+    """None in older folders, and for a step with no collective."""
+
+    @property
+    def period(self) -> float:
+        return self.duration + self.gap
+
+
+class Totals(NamedTuple):
+    """A rank's items since its first step began, and the seconds that they took."""
+
+    written_at: int
+    seconds: float
+    items: dict[str, float]
+
+
+class Signature(NamedTuple):
+    """What all members must agree on. None where they needn't."""
+
+    operation: str
+    size: int | None
+    dtype: str | None
+
+    @classmethod
+    def of(cls, operation: str, size: int, dtype: str | None, sparse: bool) -> Signature:
+        if operation == "barrier":
+            return cls(operation, None, None)
+        return cls(operation, None if sparse or operation == "all_to_all" else size, dtype)
+
+
+class Waiting(NamedTuple):
+    """An operation that a rank was in when it stalled or failed."""
+
+    operation: str
+    group: str
+    sequence: int
+    peer: int | None
+    device: bool = False
+
+
+@dataclass
+class Stall:
+    """A `stall` span, with the last sequence number issued and completed in each group."""
+
+    span: Span
+    in_flight: list[Waiting]
+    issued: dict[str, int]
+    completed: dict[str, int | None]
+
+
+@dataclass
+class Rank:
+    """What one rank said of itself. Step numbers are its own, and may differ from its peers'."""
+
+    host: str | None = None
+    rows: dict[int, Row] = field(default_factory=dict)
+    traced: dict[int, float] = field(default_factory=dict)
+    """The durations of its complete, traced steps."""
+    items: Counter[str] = field(default_factory=Counter)
+    """The items of those steps."""
+    first_traced: Span | None = None
+    last_traced: Span | None = None
+    totals: Totals | None = None
+    """The latest that it wrote. None in older folders."""
+    memory: dict[str, int] = field(default_factory=dict)
+    stall: Stall | None = None
+    failed_call: Span | None = None
+    """The last collective that failed on its training thread."""
+    failed_step: Span | None = None
+    exit: Span | None = None
+    exit_code: int | None = None
+    went_on_at: int = 0
+    """The last time that its training thread is known to have been working."""
+
+    @property
+    def durations(self) -> dict[int, float]:
+        """The seconds of each step that has a row or was traced."""
+        return {**self.traced, **{step: row.duration for step, row in self.rows.items()}}
+
+    @property
+    def interrupted(self) -> Span | None:
+        """Its exit, if that was by Ctrl-C."""
+        kind = self.exit and self.exit.attributes.get(names.ERROR_TYPE)
+        return self.exit if kind == "KeyboardInterrupt" else None
+
+
+@dataclass
+class Calls:
+    """One rank's traced calls of one kind."""
+
+    count: int = 0
+    size: int = 0
+    errors: int = 0
+    durations: array[float] = field(default_factory=lambda: array("d"))
+    bandwidths: array[float] = field(default_factory=lambda: array("d"))
+
+
+class Run:
+    """One attempt of a job. `intake.add` fills it, and everything after loading only reads it."""
+
+    def __init__(self, run_id: str, attempt_id: str) -> None:
+        self.run_id, self.attempt_id = run_id, attempt_id
+        self.start = 1 << 63
+        self.spans = 0
+        self.world_size = 1
+        self.ranks: dict[int, Rank] = defaultdict(Rank)
+        self.calls: dict[tuple[str, str, str, int], Calls] = defaultdict(Calls)
+        """By operation, group, origin and rank."""
+        self.matched: dict[tuple[str, int], list[tuple[int, Signature, float, str]]] = defaultdict(
+            list
+        )
+        """By group and sequence: each rank's signature, duration (or -1) and origin."""
+        self.members: dict[str, set[int]] = defaultdict(set)
+        self.step_groups: set[str] = set()
+        """The groups that training threads use inside steps."""
+        self.phases: dict[tuple[int, int, str], float] = defaultdict(float)
+        """Traced time by rank, step and phase."""
+        self.timelines = Timelines()
+        self.epochs: dict[str, list[float]] = defaultdict(list)
+        self.named: dict[str, list[Span]] = defaultdict(list)
+        self.pipelines: set[tuple[str, str | None]] = set()
+        self.seen: set[int] = set()
+        """A hash of each span's ids, so that a duplicate counts once."""
+
+    @property
+    def is_a_job(self) -> bool:
+        """Not a launcher's parent loading a checkpoint, nor ranks that then joined under another id."""
+        if any(
+            r.exit and names.ATTEMPT_SUCCESSOR in r.exit.attributes for r in self.ranks.values()
+        ):
+            return False
+        traced = any(rank.traced for rank in self.ranks.values())
+        return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
+
+    @property
+    def is_joining(self) -> bool:
+        """Every rank that it knows of has stalled in `init_process_group`, and done nothing else."""
+        stacks = [r.stall and r.stall.span.attributes.get(names.STACK) for r in self.ranks.values()]
+        stuck = all("init_process_group" in str(stack) for stack in stacks)
+        return stuck and self.is_a_job and not self.calls
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(range(self.world_size)) - self.ranks.keys())

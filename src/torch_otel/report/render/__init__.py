@@ -1,0 +1,1 @@
+"""Shows a report as JSON (`summary`), in a terminal (`terminal`) or as a page (`page`)."""

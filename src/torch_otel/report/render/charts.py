@@ -1,0 +1,157 @@
+"""Where everything goes in the page's drawings. templates/parts.html writes them as SVG."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.load.timelines import Bar
+
+_WIDTH, _LEFT, _RIGHT = 1000, 72, 16
+_LANE, _BAR = 46, 18
+_MOST_POINTS = 500
+
+
+class Label(NamedTuple):
+    """Plain text at a point. `style` holds its CSS classes."""
+
+    x: float
+    y: float
+    text: str
+    style: str
+
+
+class Box(NamedTuple):
+    """A rectangle, with the plain text that pointing at it shows."""
+
+    style: str
+    x: float
+    y: float
+    width: float
+    height: float
+    hint: str
+
+
+@dataclass
+class Chart:
+    """A drawing in SVG's units, with y running down. Later fields are drawn over earlier ones."""
+
+    title: str
+    height: int
+    width: int = _WIDTH + 16
+    grid: list[tuple[float, float, float, float]] = field(default_factory=list)
+    """Lines as x1, y1, x2 and y2."""
+    boxes: list[Box] = field(default_factory=list)
+    lines: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    """The points of each line, by its CSS class."""
+    labels: list[Label] = field(default_factory=list)
+
+
+def timeline(bars: list[Bar], ranks: list[int], at_fault: set[int]) -> Chart | None:
+    """Each lane starts at its own step's start, since hosts' clocks may differ."""
+    lanes: dict[int, list[Bar]] = defaultdict(list)
+    for bar in bars:
+        if bar.rank in ranks:
+            lanes[bar.rank].append(bar)
+    if not lanes:
+        return None
+    zero = {rank: min(bar.start for bar in lane) for rank, lane in lanes.items()}
+    length = max(
+        max(bar.end - zero[bar.rank] for lane in lanes.values() for bar in lane) / 1e9, 1e-6
+    )
+    scale, height = (_WIDTH - _LEFT - _RIGHT) / length, len(lanes) * _LANE + 26
+    chart = Chart("One step, with a lane per rank", height)
+    for tick in _ticks(length):
+        x = _LEFT + tick * scale
+        chart.grid.append((x, 0, x, height - 22))
+        chart.labels.append(
+            Label(x, height - 6, words.seconds(tick) if tick else "0", "axis middle")
+        )
+    for index, rank in enumerate(sorted(lanes)):
+        top = index * _LANE + 4
+        chart.labels.append(
+            Label(0, top + 14, names.lane(rank), "fault" if rank in at_fault else "")
+        )
+        _draw_lane(chart, lanes[rank], top, zero[rank], scale)
+    return chart
+
+
+def _draw_lane(chart: Chart, bars: list[Bar], top: int, zero: int, scale: float) -> None:
+    """Phases go in the upper row and collectives in the lower, over the step's own bar."""
+    labelled_to = {True: 0.0, False: 0.0}  # by row; buckets overlap, and their labels must not
+    for bar in sorted(bars, key=lambda bar: (bar.name != names.lane(bar.rank), bar.start)):
+        seconds = (bar.end - bar.start) / 1e9
+        x, width = _LEFT + (bar.start - zero) / 1e9 * scale, max(seconds * scale, 1.5)
+        if bar.name == names.lane(bar.rank):
+            chart.boxes.append(Box("lane", x, top - 2, width, 2 * _BAR + 6, ""))
+            continue
+        upper = bar.name in names.PHASES or bar.name == names.STALL
+        y, label = top if upper else top + _BAR + 2, f"{bar.name} {words.seconds(seconds)}"
+        style = bar.name if upper else "collective"
+        chart.boxes.append(Box(style, x, y, width, _BAR, f"{label} {bar.detail}"))
+        if x >= labelled_to[upper] and width > (room := 6.5 * len(label) + 8):
+            chart.labels.append(Label(x + 5, y + 13, label, "inside"))
+            labelled_to[upper] = x + room
+
+
+def step_times(analysis: Analysis, at_fault: set[int]) -> Chart | None:
+    """The step, the own time of the ranks at fault, and that of the others."""
+    series: dict[str, dict[int, list[float]]] = {
+        kind: defaultdict(list) for kind in ("others", "step", "culprit")
+    }
+    for number, durations in analysis.durations.items():
+        for step, seconds in durations.items():
+            series["step"][step].append(seconds)
+        for step, row in analysis.rows[number].items() if at_fault else ():
+            series["culprit" if number in at_fault else "others"][step].append(sum(row.own))
+    lines = {kind: _thinned(by_step) for kind, by_step in series.items() if by_step}
+    if len(lines.get("step", ())) < 2:
+        return None
+    first, last = lines["step"][0][0], lines["step"][-1][0]
+    # A first step that compiles for a minute would flatten all the others.
+    top = (
+        max((value for line in lines.values() for step, value in line if step), default=0) * 1.15
+        or 1
+    )
+    height, floor = 220, 194
+
+    def x(step: float) -> float:
+        return _LEFT + (step - first) / (last - first) * (_WIDTH - _LEFT - _RIGHT)
+
+    def y(seconds: float) -> float:
+        return floor - min(seconds / top, 1) * (floor - 8)
+
+    chart = Chart("Step time over the run", height)
+    for tick in _ticks(top, 4):
+        chart.grid.append((_LEFT, y(tick), _WIDTH - _RIGHT, y(tick)))
+        chart.labels.append(
+            Label(_LEFT - 8, y(tick) + 4, words.seconds(tick) if tick else "0", "axis end")
+        )
+    steps = (first + tick for tick in _ticks(last - first) if tick == int(tick))
+    chart.labels += [
+        Label(x(step), height - 6, f"step {step:.0f}", "axis middle") for step in steps
+    ]
+    for kind, line in lines.items():
+        chart.lines[kind] = [(x(step), y(value)) for step, value in line]
+    return chart
+
+
+def _thinned(by_step: dict[int, list[float]]) -> list[tuple[int, float]]:
+    """The median over ranks, and over a long run the slowest of each stretch."""
+    points = [(step, median(values)) for step, values in sorted(by_step.items())]
+    stride = -(-len(points) // _MOST_POINTS)
+    return [max(points[i : i + stride], key=lambda p: p[1]) for i in range(0, len(points), stride)]
+
+
+def _ticks(extent: float, about: int = 8) -> Iterator[float]:
+    rough = extent / about
+    unit = 10.0 ** math.floor(math.log10(rough))
+    stride = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    return (index * stride for index in range(int(extent / stride) + 1))

@@ -1,0 +1,99 @@
+"""The report as one page. It has no script and fetches nothing."""
+
+from __future__ import annotations
+
+from datetime import datetime, timezone
+from statistics import median_low
+
+import jinja2
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.load.run import Run
+from torch_otel.report.render import charts, tables
+from torch_otel.report.render.summary import Json
+from torch_otel.report.rules import verdict
+
+
+def render(report: Json, analysis: Analysis) -> str:
+    findings, plan = report["findings"], report["torchrec"]
+    at_fault = {rank for finding in findings for rank in finding["ranks"]}
+    slow = {rank for each in findings if each["kind"] == "straggler" for rank in each["ranks"]}
+    step = _step_to_show(analysis, findings)
+    bars = [] if step is None else analysis.timelines[step]
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            report=report,
+            facts=_facts(report, analysis.run),
+            healthy=report["verdict"] == verdict.HEALTHY,
+            step=step,
+            timeline=charts.timeline(bars, tables.shown_ranks(report), at_fault),
+            phases=names.PHASES,
+            step_times=charts.step_times(analysis, slow),
+            stragglers=words.rank_list(slow) if slow else None,
+            phase_table=tables.step_time(report)._replace(title="Time by rank and phase"),
+            heat=_heat(report),
+            tables=[tables.throughput(report), tables.collectives(report)],
+            plan_lines=tables.plan_lines(plan) if plan else [],
+            plan_tables=[tables.plan_memory(plan), tables.plan_tables(plan)] if plan else [],
+        )
+    )
+
+
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("torch_otel.report.render"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
+def _printable(value: object) -> object:
+    """Spells out control characters and lone surrogates, which escaping for HTML leaves alone."""
+    if hasattr(value, "__html__"):  # a macro's output, whose values have been through here
+        return value
+    return "\n".join(map(words.printable, str(value).split("\n")))
+
+
+def _facts(report: Json, run: Run) -> list[str]:
+    began = datetime.fromtimestamp(run.start / 1e9, timezone.utc).strftime("%Y-%m-%d %H:%M:%S UTC")
+    facts = [
+        f"Run {report['run_id']}",
+        began,
+        f"world size {report['world_size']}",
+        f"{report['steps']} steps",
+    ]
+    for setup in run.named.get(names.SETUP, [])[:1]:
+        facts.append(f"torch {setup.attributes.get(names.TORCH_VERSION)}")
+        facts += [str(setup.attributes[names.BACKEND])] if names.BACKEND in setup.attributes else []
+    return facts
+
+
+def _step_to_show(analysis: Analysis, findings: list[Json]) -> int | None:
+    """The one that the verdict is about, or else a recent one that most ranks have."""
+    for finding in findings:
+        if finding["step"] in analysis.timelines:
+            return int(finding["step"])
+    lanes = {step: len({bar.rank for bar in bars}) for step, bars in analysis.timelines.items()}
+    return max(lanes, key=lambda step: (lanes[step], step), default=None)
+
+
+def _heat(report: Json) -> dict[tuple[str, str], float]:
+    """By rank and column, from 0 to 1: how far above the typical rank, as a share of the step."""
+    measured = [rank for rank in report["ranks"] if rank["steps"]]
+    heat = {}
+    for column in names.CAUSES:
+        typical = median_low([rank["phases"].get(column, 0) for rank in measured] or [0])
+        for rank in measured:
+            excess = rank["phases"].get(column, 0) - typical
+            heat[str(rank["rank"]), column] = min(
+                max(4 * excess / (rank["step_time"]["p50"] or 1), 0), 1
+            )
+    return heat

@@ -1,0 +1,174 @@
+"""The report's tables, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.render.summary import Json
+
+MOST_RANKS = 16
+_MOST_CALL_ROWS = 32
+_MOST_TABLES = 20
+
+
+class Table(NamedTuple):
+    """Cells as plain text, not yet escaped. Every row is as long as the header."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    text_columns: int
+    """The leading columns that are words. The rest are figures."""
+    footer: str = ""
+    key_columns: int = 1
+    """The leading columns that tell rows apart. A table that is split repeats them."""
+
+
+def shown_ranks(report: Json, most: int = MOST_RANKS) -> list[int]:
+    """Those at fault, then the lowest."""
+    known = [rank["rank"] for rank in report["ranks"]]
+    at_fault = [rank for finding in report["findings"] for rank in finding["ranks"][: most // 2]]
+    present = set(known)
+    return sorted(
+        list(dict.fromkeys(r for r in at_fault[: most - 1] + known if r in present))[:most]
+    )
+
+
+def step_time(report: Json) -> Table:
+    shown = shown_ranks(report)
+    phases = [rank["phases"] for rank in report["ranks"]]
+    pauses = [name for name in ("checkpoint", "evaluation") if any(p.get(name) for p in phases)]
+    columns = [*names.CAUSES, *pauses, "waiting"]
+    rows = [
+        [
+            str(rank["rank"]),
+            rank["host"] or "-",
+            str(rank["steps"]),
+            *(words.seconds(rank["step_time"][p]) for p in ("p50", "p95")),
+            *(words.seconds(rank["phases"].get(column)) for column in columns),
+        ]
+        for rank in report["ranks"]
+        if rank["rank"] in shown and rank["steps"]
+    ]
+    footer = "Phases are means of a rank's own time. Its waiting for other ranks is shown apart."
+    if rows and all(row[-1] == "-" for row in rows):
+        footer = "Phases are means over traced steps, and include any waiting for other ranks."
+    elif report["world_size"] > 1 and all(p.get("checkpoint") is None for p in phases):
+        footer += " This run recorded only the waiting inside steps."
+    header = ["rank", "host", "steps", "p50", "p95", *columns]
+    return Table(
+        "Step time", header, rows, 2, footer + _left_out(len(report["ranks"]), len(shown), "ranks")
+    )
+
+
+def throughput(report: Json) -> Table:
+    def rate(value: float | None) -> str:
+        return "-" if value is None else f"{value:,.1f}/s"
+
+    rows = [
+        [u, rate(r["per_second"]), rate(r["epoch_per_second"])]
+        for u, r in report["throughput"].items()
+    ]
+    footer = "From the first step's start to the last one's end, with warm-up and every pause."
+    if any(unit["estimated"] for unit in report["throughput"].values()):
+        footer += " Items are estimated from traced steps."
+    footer += " Ranks that share a batch (tensor or pipeline parallel) each count it."
+    return Table(
+        "Throughput, summed over ranks",
+        ["items", "over the run", "over epochs"],
+        rows,
+        1,
+        footer,
+    )
+
+
+def collectives(report: Json) -> Table:
+    shown = shown_ranks(report, 8)
+    calls = [call for call in report["collectives"] if call["rank"] in shown][:_MOST_CALL_ROWS]
+    rows = [
+        [
+            *(str(call[name]) for name in ("operation", "group", "origin", "rank")),
+            f"{call['calls']}" + (f" ({call['errors']} failed)" if call["errors"] else ""),
+            words.size(call["mean_size"]),
+            *(words.seconds(call["duration"][p]) for p in ("p50", "p95", "p99")),
+            words.seconds(call["waiting"]),
+            words.seconds(call["transfer"]),
+            "-" if call["bus_bandwidth"] is None else words.size(call["bus_bandwidth"]) + "/s",
+        ]
+        for call in calls
+    ]
+    header = ["operation", "group", "origin", "rank", "calls", "size", "p50", "p95", "p99"]
+    footer = "Traced calls only. Waiting is for the last rank to arrive, and transfer is the rest (means)."
+    footer += _left_out(len(report["collectives"]), len(calls), "rows")
+    header += ["waiting", "transfer", "bus bandwidth"]
+    return Table("Collectives", header, rows, 3, footer, key_columns=4)
+
+
+def plan_lines(plan: Json) -> list[str]:
+    if plan["failure"]:
+        return list(plan["failure"])
+    lines = [
+        f"Plan {plan['fingerprint']}: {plan['table_count']} tables, {plan['proposals']} proposals "
+        f"in {words.seconds(plan['seconds'])}."
+    ]
+    if plan["fullest_rank"] is not None:
+        lines.append(
+            f"The fullest rank is {plan['fullest_rank']}, with {plan['imbalance']:.2f} times the mean "
+            f"{plan['tier'].upper()}."
+        )
+    if plan["pipelines"]:
+        lines.append(f"Pipeline: {', '.join(plan['pipelines'])}.")
+    return lines + [f"Warning: {warning}" for warning in plan["warnings"]]
+
+
+def plan_memory(plan: Json) -> Table:
+    fullest = sorted(plan["ranks"], key=lambda rank: -rank["estimated"])[:MOST_RANKS]
+    rows = [
+        [
+            str(rank["rank"]),
+            words.size(rank["estimated"]),
+            words.size(rank["capacity"]),
+            f"{rank['estimated'] / rank['capacity']:.1%}" if rank["capacity"] else "-",
+            words.size(rank["used"]),
+        ]
+        for rank in sorted(fullest, key=lambda rank: rank["rank"])
+    ]
+    used = (
+        "the whole process's resident memory"
+        if plan["tier"] == "ddr"
+        else "the device's peak allocation"
+    )
+    footer = f"Used is {used}." + _left_out(len(plan["ranks"]), len(rows), "ranks")
+    header = ["rank", "estimated", "capacity", "of capacity", "used"]
+    return Table(f"{plan['tier'].upper()} by rank", header, rows, 1, footer)
+
+
+def plan_tables(plan: Json) -> Table:
+    def word(table: dict[str, Any], name: str) -> str:
+        return str(table.get(name, "-"))
+
+    rows = [
+        [
+            *(
+                word(table, name)
+                for name in ("name", "sharding_type", "compute_kernel", "rank_set")
+            ),
+            f"{word(table, 'rows')} x {word(table, 'dimension')}",
+            *(words.size(table.get(name)) for name in ("size", "hbm", "ddr")),
+        ]
+        for table in plan["tables"][:_MOST_TABLES]
+    ]
+    header = ["table", "sharding", "kernel", "ranks", "shape", "size", "HBM", "DDR"]
+    return Table(
+        "Largest tables",
+        header,
+        rows,
+        4,
+        _left_out(plan["table_count"] or 0, len(rows), "tables").strip(),
+    )
+
+
+def _left_out(total: int, shown: int, what: str) -> str:
+    return f" {total - shown} more {what} are not shown." if total > shown else ""

@@ -1,0 +1,40 @@
+"""The list of rules. docs/adding-a-rule.md says how to add one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.rules import (
+    exceptions,
+    exit_codes,
+    hangs,
+    last_resort,
+    mismatches,
+    stragglers,
+    vanished,
+)
+from torch_otel.report.rules.finding import Finding
+
+Rule = Callable[[Analysis], list[Finding]]
+
+WHY_IT_STOPPED: tuple[tuple[Rule, ...], ...] = (
+    (exceptions.find, mismatches.find),
+    (exit_codes.find,),
+    (vanished.find,),
+    (hangs.find,),
+    (last_resort.find,),
+)
+"""Causes come before their consequences. Only the first line that finds anything is reported."""
+
+WHY_IT_IS_SLOW: tuple[Rule, ...] = (stragglers.find,)
+"""All of these are reported."""
+
+
+def diagnose(analysis: Analysis) -> list[Finding]:
+    """One explanation of why the job stopped, and then every reason why it was slow."""
+
+    def apply(rules: tuple[Rule, ...]) -> list[Finding]:
+        return [finding for rule in rules for finding in rule(analysis)]
+
+    return next(filter(None, map(apply, WHY_IT_STOPPED)), []) + apply(WHY_IT_IS_SLOW)

@@ -1,0 +1,121 @@
+"""Measures a rank's late steps, and puts them into words for `stragglers`."""
+
+from __future__ import annotations
+
+from statistics import fmean, median
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis, step_time
+from torch_otel.report.analysis.lateness import Lateness
+from torch_otel.report.rules import thresholds
+from torch_otel.report.rules.finding import Finding, hosts, who
+
+_ADVICE = {
+    "data": "Look at its data loader: its workers, its storage, and the size of its samples.",
+    "forward": "Compare its inputs' sizes with other ranks', then its device's clocks and temperature.",
+    "backward": "Compare its inputs' sizes with other ranks', then its device's clocks and its hooks.",
+    "optimizer": "Compare its share of the parameters with other ranks', and look for offloading.",
+    "gc": "Collect on all ranks at the same step, or call gc.freeze() after set-up.",
+    "other": "Look at what only this rank does between phases: logging, metrics, copies to the host.",
+}
+_PLACES = {"gc": "garbage collection", "other": "work outside the phases"}
+
+
+def is_late(step: Lateness) -> bool:
+    return step.excess >= max(thresholds.LATE_S, thresholds.LATE_SHARE * step.period)
+
+
+class Delay:
+    """A rank's `late` steps, out of all that were `compared`. There must be at least one.
+
+    Its figures are medians over the late steps, in seconds.
+    """
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        rank: int,
+        late: list[Lateness],
+        compared: list[Lateness],
+        *,
+        recurring: bool,
+    ) -> None:
+        self._analysis, self._rank, self._compared = analysis, rank, compared
+        self._own = [analysis.rows[rank][each.step] for each in late]
+        self._peers = [analysis.rows[each.peer][each.step] for each in late]
+        self.late, self.recurring = late, recurring
+        self.throughout = len(late) >= thresholds.THROUGHOUT_SHARE * len(compared)
+        self.excess = median(each.excess for each in late)
+        self.cost = self.excess * len(late)
+        self.most_waited = median(map(step_time.most_waiting, self._peers))
+        pairs = list(zip(self._own, self._peers, strict=True))
+        self.explained, index = max(
+            (median(row.own[index] - peer.own[index] for row, peer in pairs), index)
+            for index in range(len(names.CAUSES))
+        )
+        self.cause = names.CAUSES[index]
+        """Where it is furthest behind its peers. `explained` is by how much."""
+
+    def finding(self) -> Finding:
+        run, late, compared = self._analysis.run, self.late, self._compared
+        share = self.excess / median(each.period for each in late)
+        when, whole = "a step", "step time"
+        if self.recurring:
+            share = sum(each.excess for each in late) / sum(each.period for each in compared)
+            when = f"in {len(late)} of {len(compared)} steps"
+        elif not self.throughout:
+            whole = "those steps' time"
+            ongoing = late[-1].step >= compared[-2].step
+            when += f" from step {late[0].step} " + (
+                "on" if ongoing else f"to step {late[-1].step}"
+            )
+        place, index = _PLACES.get(self.cause, self.cause), names.CAUSES.index(self.cause)
+        own, peers = (
+            words.seconds(median(row.own[index] for row in rows))
+            for rows in (self._own, self._peers)
+        )
+        return Finding(
+            "straggler",
+            [self._rank],
+            hosts(run, [self._rank]),
+            self.cause,
+            f"{who(run, [self._rank])} is a straggler: it loses {words.seconds(self.excess)} {when}, "
+            f"mainly in {place}, which costs {share:.0%} of {whole}.",
+            _ADVICE[self.cause],
+            [
+                f"It spends {own} in {place}, where a typical peer spends {peers}.",
+                f"It was late in {sum(map(is_late, late))} of the {len(compared)} steps compared.",
+                self._waiting(),
+            ],
+            self._typical_step(),
+            details={
+                "share": share,
+                "seconds_per_step": self.excess,
+                "steps": len(late),
+                "first_step": late[0].step,
+            },
+        )
+
+    def _waiting(self) -> str:
+        """In an older folder, waiting between steps is known only by its upper bound."""
+        measure, bound = step_time.waiting, ""
+        if median(map(measure, self._peers)) < thresholds.WAITED_SHARE * self.excess:
+            measure, bound = step_time.most_waiting, "up to "
+        peers, own = median(map(measure, self._peers)), fmean(map(measure, self._own))
+        return (
+            f"Peers wait {bound}{words.seconds(peers)} in collectives in such a step, "
+            f"and it waits {bound}{words.seconds(own)}."
+        )
+
+    def _typical_step(self) -> int:
+        """The late step that is nearest the median, of those that the page can draw best."""
+        drawn = {
+            step: {bar.rank for bar in bars} for step, bars in self._analysis.timelines.items()
+        }
+
+        def unfitness(each: Lateness) -> tuple[bool, int, float]:
+            undrawn = {self._rank, each.peer}.difference(drawn.get(each.step, ()))
+            return each.step not in drawn, len(undrawn), abs(each.excess - self.excess)
+
+        return min(self.late, key=unfitness).step

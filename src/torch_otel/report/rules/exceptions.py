@@ -1,0 +1,27 @@
+"""Finds the rank that raised an exception of its own, and not the peers that it took with it."""
+
+from __future__ import annotations
+
+from torch_otel.model import names
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.endings import standing_error
+from torch_otel.report.load.otlp import Span
+from torch_otel.report.load.run import Rank
+from torch_otel.report.rules import failures
+from torch_otel.report.rules.finding import Finding
+
+_CONSEQUENCES = ("KeyboardInterrupt", "DistNetworkError", "DistStoreError", "DistBackendError")
+
+
+def find(analysis: Analysis) -> list[Finding]:
+    ranks = analysis.run.ranks
+    raised = {n: r.exit for n, r in ranks.items() if r.exit and _raised_its_own(r, r.exit)}
+    return [failures.first_to_raise(analysis, raised)] if raised else []
+
+
+def _raised_its_own(rank: Rank, exit_span: Span) -> bool:
+    if exit_span.error is None or failures.error_type(exit_span).endswith(_CONSEQUENCES):
+        return False
+    call = standing_error(rank)
+    rejected = call is not None and not call.attributes.get(names.SEQUENCE) and call.name != "recv"
+    return call is None or rejected  # a call that the backend refused is the rank's own doing

@@ -1,0 +1,38 @@
+"""Finds a rank that its launcher saw killed or exit, with nothing else to explain it."""
+
+from __future__ import annotations
+
+import signal
+
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.endings import standing_error, standing_stall
+from torch_otel.report.rules import failures
+from torch_otel.report.rules.finding import Finding, who
+
+
+def find(analysis: Analysis) -> list[Finding]:
+    run = analysis.run
+    ended = {
+        number: rank.exit_code
+        for number, rank in run.ranks.items()
+        if rank.exit_code
+        and not (
+            standing_error(rank)
+            or standing_stall(rank)
+            or (rank.exit and rank.exit.error is not None)
+        )
+    }
+    if not ended:
+        return []
+    code = min(ended.values())  # a signal before an exit status
+    ranks = sorted(number for number in ended if ended[number] == code)
+    if code > 0:
+        summary = f"{who(run, ranks)} exited with status {code}."
+        return [failures.finding(analysis, ranks, "exited", summary, "Read the end of its output.")]
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    advice = failures.SIGNAL_ADVICE.get(name, "Read its standard error, and its host's system log.")
+    return [
+        failures.finding(
+            analysis, ranks, "killed", f"{who(run, ranks)} was killed by {name}.", advice
+        )
+    ]

@@ -1,0 +1,51 @@
+"""A finding, as `report --json` prints it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.load.otlp import Span
+from torch_otel.report.load.run import Run
+
+
+@dataclass
+class Finding:
+    """A fault, and the ranks that have it. Its fields and `details` are released JSON keys.
+
+    `summary` is one sentence that can stand alone, since the first finding's is the verdict.
+    """
+
+    kind: str
+    ranks: list[int]
+    hosts: list[str]
+    cause: str
+    summary: str
+    advice: str
+    evidence: list[str] = field(default_factory=list)
+    step: int | None = None
+    stacks: dict[str, str] = field(default_factory=dict)
+    """By rank."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def hosts(run: Run, ranks: Collection[int]) -> list[str]:
+    return sorted({host for r in ranks if r in run.ranks and (host := run.ranks[r].host)})
+
+
+def who(run: Run, ranks: Collection[int]) -> str:
+    """As in "Rank 3 (on node7)"."""
+    named = hosts(run, ranks)
+    where = f" (on {', '.join(named)})" if 0 < len(named) <= 3 else ""
+    return words.sentence(words.rank_list(ranks)) + where
+
+
+def step_of(analysis: Analysis, span: Span | None) -> int | None:
+    """The step that a span fell in, by the number that all ranks share."""
+    if span is None or (own := span.attributes.get(names.STEP_NUMBER)) is None:
+        return None
+    return analysis.step_number(span.attributes[names.RANK], own)

@@ -1,0 +1,109 @@
+"""Finds the ranks that a stuck job is waiting for."""
+
+from __future__ import annotations
+
+from statistics import median
+
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis, waits
+from torch_otel.report.analysis.endings import standing_error, timed_out
+from torch_otel.report.analysis.waits import Waits
+from torch_otel.report.load.run import Run, Stall, Waiting
+from torch_otel.report.rules import thresholds
+from torch_otel.report.rules.finding import Finding, who
+from torch_otel.report.rules.hang_wording import describe, name_of, stacks_of
+
+
+def find(analysis: Analysis) -> list[Finding]:
+    stalls, waiting, absent = state = waits.of(analysis.run, _patience(analysis.run))
+    if not waiting:
+        return [_stuck_elsewhere(analysis, stalls)] if stalls else []
+    awaited = set().union(*absent.values())
+    if not awaited:
+        return [_not_completed(analysis, waiting, stalls)]
+    # A rank that is itself waiting for an absent rank only passes the wait on.
+    origins = {rank for rank in awaited if rank not in waiting}
+    dead_ends = {call for rank, call in waiting.items() if rank in awaited and not absent[call]}
+    if not origins and dead_ends:
+        held = {rank: call for rank, call in waiting.items() if call in dead_ends}
+        return [_not_completed(analysis, held, stalls)]
+    origins = origins & stalls.keys() or origins & analysis.run.ranks.keys() or origins
+    return [_not_arrived(analysis, origins or awaited, state, deadlock=not origins)]
+
+
+def _patience(run: Run) -> float:
+    """How long a call whose connection broke must have waited to have been stuck.
+
+    The first timeout breaks the others' connections, and so does Ctrl-C.
+    """
+    failed = filter(None, map(standing_error, run.ranks.values()))
+    if timeouts := [call.seconds for call in failed if timed_out(call)]:
+        return min(timeouts) * thresholds.TIMEOUT_SHARE
+    if not any(rank.interrupted for rank in run.ranks.values()):
+        return float("inf")
+    steps = [seconds for rank in run.ranks.values() for seconds in rank.traced.values()]
+    return max(
+        thresholds.INTERRUPTED_WAIT_S, thresholds.INTERRUPTED_WAIT_STEPS * median(steps or [0])
+    )
+
+
+def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadlock: bool) -> Finding:
+    run, (stalls, waiting, absent) = analysis.run, state
+    missed = next(call for call, ranks in absent.items() if ranks & origins)
+    waiters = [rank for rank, call in waiting.items() if call == missed]
+    evidence = [f"{words.sentence(words.rank_list(waiters))} arrived there and waited."]
+    for call, ranks in list(absent.items())[: thresholds.MOST_EVIDENCE]:
+        if call != missed and ranks:
+            held = [rank for rank, other in waiting.items() if other == call]
+            evidence.append(
+                f"{words.sentence(words.rank_list(held))} waited in turn for "
+                f"{words.rank_list(ranks)} in {name_of(call)}."
+            )
+    if silent := origins - stacks_of(run, origins, stalls).keys():
+        evidence.append(f"No stall came from {words.rank_list(silent)}: busy, frozen or gone.")
+    advice = "Read the stack below: that is what the job is waiting for."
+    if deadlock:
+        advice = "These ranks wait for each other. Issue collectives in one order on every rank."
+    elif silent == origins:
+        advice = "Check that the process and its host are alive, and take its stack with py-spy."
+    summary = f"{who(run, origins)} never arrived at {name_of(missed)}"
+    return describe(analysis, origins, "not_arrived", summary, advice, evidence, stalls, missed)
+
+
+def _not_completed(
+    analysis: Analysis, waiting: dict[int, Waiting], stalls: dict[int, Stall]
+) -> Finding:
+    call = next(iter(waiting.values()))
+    members = {rank for rank, other in waiting.items() if other.group == call.group}
+    summary = f"{who(analysis.run, members)} all arrived at {name_of(call)}, and it never completed"
+    advice = "No rank is late, so look at the network between them, and at the backend's own log."
+    return describe(analysis, members, "not_completed", summary, advice, [], stalls, call)
+
+
+def _stuck_elsewhere(analysis: Analysis, stalls: dict[int, Stall]) -> Finding:
+    """Nothing is known to be in flight. A device backend that gave no status may still be behind."""
+    run = analysis.run
+    for group in {
+        g for stall in stalls.values() for g, done in stall.completed.items() if done is None
+    }:
+        issued = {
+            rank: stalls[rank].issued.get(group, 0) for rank in run.members[group] & stalls.keys()
+        }
+        if behind := {rank for rank, count in issued.items() if count < max(issued.values())}:
+            sequence = min(issued.values()) + 1
+            known = run.matched.get((group, sequence))
+            call = Waiting(known[0][1].operation if known else "operation", group, sequence, None)
+            summary = f"{who(run, behind)} never issued {name_of(call)}"
+            return describe(
+                analysis, behind, "not_arrived", summary, "Read the stack below.", [], stalls, call
+            )
+    if run.is_joining and (absent := set(run.missing_ranks)):
+        summary = f"{who(run, absent)} never arrived at init_process_group"
+        advice = "Check that they started and can reach the rendezvous address, and that their hosts' data is here."
+        return describe(analysis, absent, "not_arrived", summary, advice, [], stalls, None)
+    summary = (
+        f"{who(run, stalls)} stopped making progress, with no collective known to be in flight"
+    )
+    return describe(
+        analysis, set(stalls), "unknown", summary, "Read the stacks below.", [], stalls, None
+    )

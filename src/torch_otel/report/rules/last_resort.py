@@ -1,0 +1,20 @@
+"""With nothing better to go by, finds a rank that left early, or the first to raise anything."""
+
+from __future__ import annotations
+
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.endings import lost_peers
+from torch_otel.report.rules import failures
+from torch_otel.report.rules.finding import Finding, who
+
+
+def find(analysis: Analysis) -> list[Finding]:
+    run = analysis.run
+    if any(rank.interrupted for rank in run.ranks.values()):
+        return []
+    crashed = {n: r.exit for n, r in run.ranks.items() if r.exit and r.exit.error is not None}
+    if early := lost_peers(run) - crashed.keys():
+        summary = f"{who(run, early)} exited while its peers still needed it."
+        advice = "Check that every rank has as many batches, or use DDP's join()."
+        return [failures.finding(analysis, sorted(early), "exited", summary, advice)]
+    return [failures.first_to_raise(analysis, crashed)] if crashed else []

@@ -1,0 +1,80 @@
+"""Finds ranks that others wait for, steadily or in recurring pauses."""
+
+from __future__ import annotations
+
+from statistics import median
+
+from torch_otel.report.analysis import Analysis, lateness
+from torch_otel.report.analysis.lateness import Lateness
+from torch_otel.report.rules import thresholds
+from torch_otel.report.rules.delay import Delay, is_late
+from torch_otel.report.rules.finding import Finding
+
+
+def find(analysis: Analysis) -> list[Finding]:
+    """At most one finding a rank, from the group in which it costs most. The costliest come first."""
+    worst: dict[int, Delay] = {}
+    for members in lateness.groups(analysis):
+        series = lateness.by_rank(analysis, members)
+        for rank, compared in series.items():
+            steady = _steady_stretch(compared)
+            if late := steady or _recurring_pauses(rank, series):
+                delay = Delay(analysis, rank, late, compared, recurring=not steady)
+                if _is_a_fault(delay) and (rank not in worst or delay.cost > worst[rank].cost):
+                    worst[rank] = delay
+    costliest = sorted(worst.values(), key=lambda delay: delay.cost, reverse=True)
+    return [delay.finding() for delay in costliest[: thresholds.MOST_STRAGGLERS]]
+
+
+def _steady_stretch(series: list[Lateness]) -> list[Lateness]:
+    """The stretch in which it is late most steadily, if that is more than a passing spell."""
+    first, end, best_score = 0, 0, 0.0
+    start, score = 0, 0.0
+    for index, each in enumerate(series):
+        if score <= 0:
+            start, score = index, 0.0
+        score += 1 if is_late(each) else -thresholds.ON_TIME_PENALTY
+        if score > best_score:
+            first, end, best_score = start, index + 1, score
+    stretch = series[first:end]
+    glaring = all(each.excess >= thresholds.GLARING_SHARE * each.period for each in stretch)
+    enough_if_glaring = max(thresholds.GLARING_SCORE, thresholds.GLARING_RUN_SHARE * len(series))
+    convincing = best_score >= thresholds.CONVINCING_SCORE or (
+        glaring and best_score >= enough_if_glaring
+    )
+    ongoing = end >= len(series) - 1
+    lasting = len(stretch) >= min(
+        thresholds.LASTING_RUN_SHARE * len(series), thresholds.LASTING_STEPS
+    )
+    return stretch if convincing and (ongoing or lasting) else []
+
+
+def _recurring_pauses(rank: int, series: dict[int, list[Lateness]]) -> list[Lateness]:
+    """Long pauses every so often, as garbage collection makes, that no other rank has."""
+
+    def pauses(of: int) -> list[Lateness]:
+        return [
+            each
+            for each in series[of]
+            if each.excess >= max(thresholds.PAUSE_S, thresholds.PAUSE_SHARE * each.period)
+        ]
+
+    own, compared = pauses(rank), series[rank]
+    lost, whole = sum(each.excess for each in own), sum(each.period for each in compared)
+    least = max(thresholds.PAUSES_RUN_SHARE * whole, thresholds.LATE_S * len(compared))
+    if len(own) < thresholds.LEAST_PAUSES or lost < least:
+        return []
+    usual = median(sum(each.excess for each in pauses(other)) for other in series if other != rank)
+    return own if lost >= thresholds.PAUSES_OVER_PEERS * usual else []
+
+
+def _is_a_fault(delay: Delay) -> bool:
+    if delay.excess < thresholds.LATE_S:
+        return False
+    if delay.most_waited < thresholds.WAITED_SHARE * delay.excess:
+        return False  # it is slower, but nobody waits for it
+    if delay.recurring and delay.cause == "other":
+        return False  # rank 0 logs and evaluates now and then
+    # A few delays in no one place are a busy host's noise.
+    explained = delay.explained >= thresholds.EXPLAINED_SHARE * delay.excess
+    return explained or delay.throughout or len(delay.late) >= thresholds.FEW_STEPS

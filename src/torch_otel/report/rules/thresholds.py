@@ -1,0 +1,73 @@
+"""Every number that decides whether something is a finding, and why it has that value."""
+
+from __future__ import annotations
+
+# When a rank is late in one step
+
+LATE_S = 0.005
+"""A shorter delay is within what a busy host's scheduler adds to any rank."""
+LATE_SHARE = 0.04
+"""A smaller share of the step is within the spread between healthy ranks."""
+WAITED_SHARE = 1 / 3
+"""Peers must wait this much of the delay: overlap hides some of it, but a delay that nobody waits for is free."""
+
+# When it is late steadily
+
+ON_TIME_PENALTY = 1.5
+"""A late step scores 1 and a timely one loses this, so a rank that is late half the time never adds up."""
+CONVINCING_SCORE = 6
+"""Noise seldom puts the same rank behind six times running."""
+GLARING_SHARE = 0.2
+"""A delay of this share of every step is too large for noise, so fewer steps will do."""
+GLARING_SCORE = 3
+"""Even a glaring delay needs three steps, since one or two can be warm-up."""
+GLARING_RUN_SHARE = 0.6
+"""Those few steps must be most of the run, so that only very short runs are judged on so little."""
+LASTING_RUN_SHARE = 0.25
+"""A spell that has ended still matters if it took this share of the run."""
+LASTING_STEPS = 50
+"""A spell of this many steps matters however long the run is."""
+
+# When it pauses every so often
+
+PAUSE_S = 0.02
+"""A pause is judged on a single step, so it must be four times what counts as late."""
+PAUSE_SHARE = 0.25
+"""A pause must also be this share of its step, so that long steps' jitter isn't one."""
+LEAST_PAUSES = 4
+"""Fewer pauses are accidents, and no pattern."""
+PAUSES_RUN_SHARE = 0.08
+"""Pauses that cost less of the run than this are what a shared host gives healthy ranks."""
+PAUSES_OVER_PEERS = 4
+"""It must lose this many times what a typical peer does, or pausing is the whole job's habit."""
+
+# When there is little to go by
+
+THROUGHOUT_SHARE = 0.8
+"""A rank that is late in this share of the steps is late throughout, and needs no single cause."""
+FEW_STEPS = 20
+"""Fewer late steps than this can be a busy host, unless one phase explains them."""
+EXPLAINED_SHARE = 0.5
+"""One phase explains a delay if it holds this much of it, since noise falls on all phases."""
+LEAST_STEPS_FOR_ALL_CLEAR = GLARING_SCORE + 1
+"""With fewer steps, the first being warm-up, no straggler could have been found."""
+
+# When a call whose connection broke had been stuck
+
+TIMEOUT_SHARE = 0.5
+"""The first timeout breaks the others' calls, and those that had waited this much of it were stuck too."""
+INTERRUPTED_WAIT_S = 3.0
+"""Ctrl-C breaks healthy calls too, but nobody loses patience with a job in less time than this."""
+INTERRUPTED_WAIT_STEPS = 5
+"""Where steps are long, a healthy call may last a whole step, but not five."""
+
+# How much is listed
+
+MOST_STRAGGLERS = 16
+"""Beyond the costliest few, more slow ranks tell the reader nothing new."""
+MOST_MISMATCHES = 4
+"""One mistake puts many groups out of step, and the first few show it."""
+MOST_STACKS = 4
+"""Stacks are long, and ranks that are stuck together mostly have the same one."""
+MOST_EVIDENCE = 8
+"""A finding should fit on a screen, so it lists no more waits or sides than this."""

@@ -1,0 +1,58 @@
+"""The sentence that leads the report, and the notes that qualify it."""
+
+from __future__ import annotations
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.endings import standing_stall, without_exit
+from torch_otel.report.load.attempts import Loaded
+from torch_otel.report.rules import thresholds
+
+HEALTHY = "No rank is at fault: no straggler, hang, mismatch or failure."
+
+
+def without_findings(analysis: Analysis, loaded: Loaded) -> str:
+    """An all-clear, but only as far as the data goes."""
+    run = loaded.run
+    if loaded.status:
+        return f"The job ended with status {loaded.status}. No rank is at fault in the {analysis.steps} steps exported."
+    if without_exit(run):
+        return (
+            f"No rank is at fault in the {analysis.steps} steps exported so far. "
+            "The job is still running, or was killed."
+        )
+    if run.world_size > 1 and len(run.ranks) < 2:
+        return "No hang, mismatch or failure. There is no other rank's data to compare with."
+    measured = [
+        len(rows) >= thresholds.LEAST_STEPS_FOR_ALL_CLEAR for rows in analysis.rows.values()
+    ]
+    if run.world_size > 1 and sum(measured) < 2:
+        return "No hang, mismatch or failure. Too few steps were measured to look for a straggler."
+    return HEALTHY
+
+
+def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
+    run, lines = loaded.run, loaded.notes[:8]
+    if len(loaded.notes) > len(lines):
+        lines.append(f"{len(loaded.notes) - len(lines)} more files are cut short.")
+    if missing := run.missing_ranks:
+        lines.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
+    if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and not standing_stall(r)}:
+        reasons = {stall.span.attributes.get(names.STALL_REASON) for stall in resumed.values()}
+        named = ", ".join(sorted(str(reason) for reason in reasons if reason))
+        why = f" ({named})" if named else ""
+        lines.append(f"{words.sentence(words.rank_list(resumed))} stalled{why} and then went on.")
+    counted = any(rank.items or (rank.totals and rank.totals.items) for rank in run.ranks.values())
+    if analysis.steps and not counted:
+        lines.append("For throughput with no DataLoader, call torch_otel.add_items() in each step.")
+    if interrupted := [n for n, rank in run.ranks.items() if rank.interrupted]:
+        lines.append(f"SIGINT (Ctrl-C) ended {words.rank_list(interrupted)}.")
+    if silent := without_exit(run):
+        lines.append(
+            f"No exit is recorded for {words.rank_list(silent)}, so the last steps may be missing."
+        )
+    if loaded.others:
+        listed = ", ".join(loaded.others[:5]) + (", ..." if len(loaded.others) > 5 else "")
+        lines.append(f"This source has other runs. Pick one with --run ID: {listed}")
+    return lines
