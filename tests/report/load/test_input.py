@@ -57,6 +57,12 @@ def joined(lines, end="\n"):
     return "".join(line + end for line in lines).encode()
 
 
+def with_value(lines, value):
+    """Every list of attributes gains one with this value."""
+    added = f'"attributes":[{{"key":"x","value":{value}}},{{'
+    return joined(line.replace('"attributes":[{', added) for line in lines)
+
+
 VARIANTS = {
     "one file": joined,
     "gzip": lambda lines: gzip.compress(joined(lines)),
@@ -64,6 +70,20 @@ VARIANTS = {
     "bom": lambda lines: codecs.BOM_UTF8 + joined(lines),
     "boms of joined files": lambda lines: joined("\ufeff" + line for line in lines),
     "utf-16": lambda lines: joined(lines).decode().encode("utf-16"),
+    "utf-16, big end first": lambda lines: (
+        codecs.BOM_UTF16_BE + joined(lines).decode().encode("utf-16-be")
+    ),
+    "gzip of utf-16": lambda lines: gzip.compress(joined(lines, "\r\n").decode().encode("utf-16")),
+    "cr": lambda lines: joined(lines, "\r"),
+    "zeros left by a rotation": lambda lines: bytes(100) + joined(lines),
+    "nan": lambda lines: with_value(lines, '{"doubleValue":NaN}'),
+    "infinity": lambda lines: with_value(lines, '{"doubleValue":-Infinity}'),
+    "huge float": lambda lines: with_value(lines, '{"doubleValue":1e999}'),
+    "huge integer": lambda lines: with_value(lines, f'{{"intValue":{10**400}}}'),
+    "lone surrogate": lambda lines: with_value(lines, '{"stringValue":"\\ud83d"}'),
+    "nulls": lambda lines: joined(
+        line.replace('"traceId"', '"events":null,"traceId"') for line in lines
+    ),
     "blank lines": lambda lines: joined(lines, "\n \n"),
     "no last newline": lambda lines: joined(lines)[:-1],
     "no newline at all": lambda lines: joined(lines, ""),
@@ -107,6 +127,19 @@ def test_a_last_line_cut_inside_any_kind_of_value_is_cut_and_a_malformed_one_is_
         assert "cut short" in read(tmp_path / "data")["notes"][0]
     (tmp_path / "data").write_bytes(joined([*lines, last[:-1] + ",}"]))
     assert f"data:{len(lines) + 1}: not JSON" in read(tmp_path / "data")
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_last_character_cut_in_half_is_a_cut_line(read, lines, tmp_path, cut):
+    (tmp_path / "data").write_bytes(joined(lines) + '{"resourceSpans":["😀'.encode()[:-cut])
+    assert "cut short" in read(tmp_path / "data")["notes"][0]
+
+
+def test_a_compressed_file_that_is_cut_keeps_its_whole_lines(read, lines, tmp_path):
+    (tmp_path / "data").write_bytes(gzip.compress(joined([*lines, lines[0]]))[:-30])
+    summary = read(tmp_path / "data")
+    assert summary["spans"] == read(RUN)["spans"]
+    assert f"cut short after line {len(lines)}" in summary["notes"][0]
 
 
 def test_a_missing_rank_is_named(read, tmp_path):

@@ -2,8 +2,10 @@ import json
 import re
 from pathlib import Path
 
+from tests.report.building import Builder, slow
 from tests.support.browser import open_page
 from tests.support.launching import command
+from torch_otel.report.render import page as pages
 
 RUN = Path(__file__).parents[2] / "fixtures" / "format-1"
 
@@ -34,3 +36,13 @@ def test_the_jobs_text_stays_text(tmp_path):
     shown = open_page((tmp_path / "page.html").as_uri(), "--dump-dom")
     assert "<img" not in shown
     assert "&lt;img" in shown
+
+
+def test_text_is_escaped_once_in_findings_tables_and_drawings():
+    nasty, shown = '<b a="{{ 1 }}">&\ud83d', "&lt;b a=&#34;{{ 1 }}&#34;&gt;&amp;\\ud83d"
+    job = Builder(2).train(10, slow(1, data=0.05), group=nasty)
+    job.stall(0, {nasty: 11}, (nasty, 11)).stall(1, {nasty: 10}).call(0, 11, group=nasty, error="x")
+    drawn = pages.render(job.report(), job.analysis())
+    assert "<b a" not in drawn
+    for tag in ("h1", "td", "title"):
+        assert re.search(f"<{tag}[^<]*{re.escape(shown)}", drawn)

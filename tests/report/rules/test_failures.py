@@ -1,0 +1,64 @@
+"""The four rules whose findings are failures, and their order."""
+
+import pytest
+
+from tests.report.building import SIDE_THREAD, Builder, slow
+
+
+def broken(thread=()):
+    """Rank 0's connection to rank 1 broke in step 5."""
+    return Builder(2).train(5).call(0, 6, error="Connection closed by peer", more=thread)
+
+
+def test_the_rank_that_raised_is_named_and_not_the_peer_that_it_took_with_it():
+    (finding,) = broken().exit(0, "RuntimeError").exit(1, "ValueError").findings()
+    assert finding.summary == "Rank 1 (on node1) failed first in step 5: ValueError: planted"
+    assert finding.evidence[0] == "Collectives then failed on rank 0, as a result."
+
+
+def test_the_earlier_step_is_first_whatever_the_clocks_say():
+    job = Builder(2).train(5).step(0)
+    job.now[1] += 1000
+    assert job.exit(0, "OSError").exit(1, "ValueError").verdicts() == [
+        ("failure", [1], "exception")
+    ]
+
+
+def test_ranks_that_raised_the_same_thing_in_one_step_share_the_fault_though_their_counts_differ():
+    job = Builder(2).step(0).step(0).train(5)
+    (finding,) = job.exit(0, "ValueError").exit(1, "ValueError").findings()
+    assert (finding.ranks, finding.step) == ([0, 1], 5)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause", "said"),
+    [(-9, "killed", "by SIGKILL."), (-99, "killed", "by signal 99."), (3, "exited", "status 3.")],
+)
+def test_the_launchers_word_is_taken(code, cause, said):
+    (finding,) = broken().exit(0, code=1).exit(1, code=code).findings()
+    assert (finding.ranks, finding.cause) == ([1], cause)
+    assert finding.summary.endswith(said)
+
+
+def test_a_rank_that_said_nothing_vanished_and_one_that_said_goodbye_left_early():
+    assert broken().verdicts() == [("failure", [1], "vanished")]
+    assert broken().exit(1).verdicts() == [("failure", [1], "exited")]
+
+
+def test_a_side_threads_broken_connection_blames_nobody_and_excuses_nobody():
+    assert broken(SIDE_THREAD).exit(0).exit(1).verdicts() == []
+    assert broken(SIDE_THREAD).exit(0, "ValueError").exit(1).verdicts() == [
+        ("failure", [0], "exception")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("error", "found"), [("DistStoreError", True), ("KeyboardInterrupt", False)]
+)
+def test_a_consequence_is_reported_for_want_of_a_cause_but_ctrl_c_is_not(error, found):
+    assert Builder(2).exit(0, error).exit(1).verdicts() == [("failure", [0], "exception")] * found
+
+
+def test_why_it_stopped_comes_before_why_it_was_slow():
+    job = Builder(2).train(20, slow(0, data=0.05)).exit(1, "ValueError")
+    assert job.verdicts() == [("failure", [1], "exception"), ("straggler", [0], "data")]
