@@ -7,7 +7,9 @@ import tempfile
 from collections import defaultdict
 
 from tests.support.launching import Job, eventually
-from torch_otel.report import sources, verdict
+from torch_otel.report import rules
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.load import sources
 
 WORK_S, STEPS = 0.1, 20
 STOPPING = {
@@ -67,7 +69,7 @@ def findings(size, arguments):
         with contextlib.suppress(AssertionError):  # a job that times out is diagnosed as it stands
             eventually(lambda: is_over(job))
         job.kill()
-        found = verdict.diagnose(sources.load(str(job.out)).run)
+        found = rules.diagnose(Analysis(sources.load(str(job.out)).run))
     return [(finding.kind, finding.ranks, finding.cause) for finding in found]
 
 
