@@ -99,7 +99,9 @@ def test_a_full_disk_leaves_the_digest_and_whole_files(job, bare_digests):
         job.start(sys.executable, "-B", "-c", code, RANK=rank, **world)
     assert job.wait().digests == bare_digests
     assert "can't write" in job.output
-    assert {path.read_bytes()[-1:] for path in job.out.glob("*/*")} - {b""} == {b"\n"}
+    endings = {path.read_bytes()[-1:] for path in job.out.glob("*/*")}
+    assert endings
+    assert endings <= {b"", b"\n"}  # a file is empty if its first batch didn't fit
 
 
 def test_no_tensor_value_or_stray_variable_is_exported(record, lone_world, monkeypatch):
