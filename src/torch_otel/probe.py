@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -165,12 +166,19 @@ class Probe:
 
     # The instrumentors in this package need more. These may change from release to release.
 
-    def measure(self, metric: Metric, value: float, attributes: Mapping[str, Any]) -> None:
+    def measure(
+        self,
+        metric: Metric,
+        value: float,
+        attributes: Mapping[str, Any],
+        fresh_for: float = math.inf,
+    ) -> None:
         from torch_otel.model.records import Measured
 
         if not isinstance(value, int | float):  # reading a tensor would wait for the device
             raise TypeError(f"{metric.name} needs a Python number, not {type(value).__name__}")
-        self._session.runtime.recorder.add(Measured(metric, value + 0, dict(attributes)))
+        record = Measured(metric, value + 0, dict(attributes), self.now() + fresh_for)
+        self._session.runtime.recorder.add(record)
 
     def with_patches(self, patches: Patches) -> Probe:
         """The same probe, for patches that another owner undoes."""

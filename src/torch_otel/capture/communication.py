@@ -18,6 +18,7 @@ from torch_otel.model.records import (
     Issued,
     Renumbered,
     Request,
+    Spent,
     Unwatched,
 )
 
@@ -166,6 +167,11 @@ class Communication:
         if wait is not None:
             failure = None if error is None else Failure.of(error)
             self._add(Finished(wait, self._here().mark(), failure))
+
+    def waited_unseen(self) -> None:
+        """The compute stream waited where no mark could be put, so this step's own time is unknown."""
+        now = self._now()
+        self._add(Spent("unmeasured", "unmarked_wait", now, now, self._here().thread))
 
     # FSDP and others communicate on side streams, and later make compute wait for those streams.
 

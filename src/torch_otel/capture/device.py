@@ -77,6 +77,8 @@ class DeviceClock:
         """How many marks could not be made. A step with any is not timed on the device."""
         self.last_mark = 0.0
         self.memory: Memory | None = None
+        self.on_use: list[Callable[[int], object]] = []
+        """Each is called with the device's index when that becomes known, or changes."""
         self._now, self._add, self._enabled = clock.now, add, enabled
         self._trains_on_index = False
         self._created = 0
@@ -110,6 +112,8 @@ class DeviceClock:
                 self._free, self._created, self._anchor = [], 0, None
                 self._pending, self._side_pending = deque(), deque()
                 self.index, self.compute_stream = index, self.device.default_stream(index)
+            for callback in self.on_use:
+                callback(index)
         self._trains_on_index = trains
 
     def current_stream(self) -> int | None:

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch_otel.capture import observing, wait_counters
 from torch_otel.capture.framework import Framework
+from torch_otel.capture.guard import guarded
 from torch_otel.capture.patches import Patches
 from torch_otel.lifecycle.identity import Store, agree, tell_children
 from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model.identity import Identity
-from torch_otel.model.records import Attributes, Facts, LeftWorld
+from torch_otel.model.records import Attributes, Facts, LeftWorld, RunNotes
 
 
 class Process:
@@ -78,6 +79,16 @@ class Process:
     def add_facts(self, facts: Attributes) -> None:
         """For the setup span."""
         self._runtime.recorder.add(Facts(dict(facts)))
+
+    def add_run_notes(self, notes: Attributes) -> None:
+        """For each traced step from now on, and the rank's exit."""
+        self._runtime.recorder.add(RunNotes(dict(notes)))
+
+    def when_device_is_known(self, callback: Callable[[int], object]) -> Callable[[], None]:
+        """Call it with the index of the accelerator that this rank uses. Returns the undoing."""
+        callbacks, safe = self._runtime.on_device, guarded(callback)
+        callbacks.append(safe)
+        return lambda: callbacks.remove(safe)
 
     def add_crash_note(self, name: str, value: object) -> None:
         """For the span that runs out of memory, if one does."""

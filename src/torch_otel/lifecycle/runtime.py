@@ -51,6 +51,7 @@ class Runtime:
         self.has_framework = False
         self.before_exit: list[Callable[[], object]] = []
         self.after_fork: list[Callable[[], object]] = []
+        self.on_device: list[Callable[[int], object]] = []
         self.patches = Patches()
         self._gc_began = 0.0
         self._announced = False
@@ -132,6 +133,7 @@ class Runtime:
         self.communication = Communication(recorder, self.threads)
         self.graphs = Graphs(recorder, self.threads, self.communication)
         self.loop = Loop(recorder, self.threads, self.graphs)
+        self.recorder.device.on_use = self.on_device
         self.recorder.on_wake = self._wake
         self.recorder.on_run_known = guarded(self.announce)
         self._worker: Worker | None = None

@@ -32,6 +32,8 @@ GRAPH_PHASE = "graph"
 """A replay of a CUDA graph that holds a backward pass, whose phases can't be told apart."""
 CAUSES = (*PHASES, "gc", "other")
 """What a rank's own time in a step divides into."""
+OWN_TIME = (*CAUSES, GRAPH_PHASE)
+"""The same, with the part that only a job with CUDA graphs has."""
 
 # Identity
 RUN_ID = "pytorch.run.id"
@@ -79,6 +81,8 @@ HISTORY_GROUP = "pytorch.history.group"
 HISTORY_SEQUENCE = "pytorch.history.sequence"
 RUN_DURATION = "pytorch.run.duration"
 RUN_ITEMS = "pytorch.run.items."
+RUN_UNMEASURED = "pytorch.run.unmeasured."
+RUN_THROTTLED = "pytorch.run.throttled."
 MEMORY = "pytorch.memory."
 MEMORY_KIND = "pytorch.memory.kind"
 EPOCH_NUMBER = "pytorch.epoch.number"
@@ -121,6 +125,15 @@ STALL_HISTORY = "pytorch.stall.history"
 STALL_DEVICE = "pytorch.stall.device"
 STALL_AUTOGRAD_STACK = "pytorch.stall.autograd_stacktrace"
 STACK = "code.stacktrace"
+
+# The GPU's health
+HW_ID = "hw.id"
+HW_NAME = "hw.name"
+HW_TYPE = "hw.type"
+HW_STATE = "hw.state"
+HW_GPU_TASK = "hw.gpu.task"
+GPU_CLOCK = "pytorch.gpu.clock"
+GPU_THROTTLE_REASON = "pytorch.gpu.throttle.reason"
 
 # TorchRec
 PLAN_PREFIX = "torchrec.plan."
@@ -230,6 +243,19 @@ DDP_UNUSED = _metric(DDP + "unused_parameter_size", "gauge", "By", "Parameters w
 DDP_REBUILT = _metric(DDP + "has_rebuilt_buckets", "gauge", "{flag}", "1 once buckets are rebuilt")
 DDP_BUCKETS = _metric(DDP + "num_buckets_reduced", "gauge", "{bucket}", "Buckets reduced")
 DDP_COMM_HOOK = _metric(DDP + "comm_hook", "gauge", "{flag}", "1, with the comm hook's name")
+GPU_UTILIZATION = _metric("hw.gpu.utilization", "gauge", "1", "Share of time with a kernel running")
+GPU_MEMORY_USAGE = _metric("hw.gpu.memory.usage", "up-down counter", "By", "GPU memory in use")
+GPU_MEMORY_LIMIT = _metric("hw.gpu.memory.limit", "up-down counter", "By", "Size of the GPU memory")
+GPU_MEMORY_UTILIZATION = _metric(
+    "hw.gpu.memory.utilization", "gauge", "1", "Share of the GPU memory in use"
+)
+GPU_SPEED = _metric("hw.gpu.speed", "gauge", "Hz", "A clock's present frequency")
+GPU_SPEED_LIMIT = _metric("hw.gpu.speed.limit", "gauge", "Hz", "A clock's highest frequency")
+GPU_THROTTLED = _metric("hw.gpu.throttled", "gauge", "{flag}", "1 while this holds the clocks down")
+HW_STATUS = _metric("hw.status", "up-down counter", "1", "1 for the state that the GPU is in")
+HW_TEMPERATURE = _metric("hw.temperature", "gauge", "Cel", "The GPU's temperature")
+HW_POWER = _metric("hw.power", "gauge", "W", "Power that the GPU draws")
+HW_ERRORS = _metric("hw.errors", "counter", "{error}", "ECC errors since the driver was loaded")
 PLAN_DURATION = _metric("torchrec.plan.duration", "histogram", "s", "Planning time", *_LONG)
 PLAN_MEMORY = _metric("torchrec.plan.memory", "gauge", "By", "Estimated memory of a rank")
 DROPPED = _metric("torch_otel.dropped", "counter", "{item}", "Telemetry left out at a limit")

@@ -17,7 +17,7 @@ from torch_otel.model.limits import MOST_TEXT
 from torch_otel.model.names import Metric
 
 Attributes = dict[str, Any]
-Kind = Literal["phase", "operation", "wait", "evaluation", "gc", "replay"]
+Kind = Literal["phase", "operation", "wait", "evaluation", "gc", "replay", "unmeasured"]
 
 
 class Failure(NamedTuple):
@@ -172,7 +172,7 @@ class Finished(NamedTuple):
 
 
 class Spent(NamedTuple):
-    """Work that was only recognized once it was over."""
+    """Work that was only recognized once it was over. `unmeasured` hides a wait, and names why."""
 
     kind: Kind
     name: str
@@ -295,10 +295,18 @@ class Measured(NamedTuple):
     metric: Metric
     value: float
     labels: Mapping[str, Any]
+    stale_at: float = float("inf")
+    """When to stop exporting it, if no newer value has come."""
 
 
 class Facts(NamedTuple):
     """What the setup span says of the process, such as versions."""
+
+    attributes: Mapping[str, Any]
+
+
+class RunNotes(NamedTuple):
+    """What each traced step and the rank's exit say of the run so far."""
 
     attributes: Mapping[str, Any]
 
@@ -329,5 +337,6 @@ Record = (
     | Probed
     | Measured
     | Facts
+    | RunNotes
     | LeftWorld
 )

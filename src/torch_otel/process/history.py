@@ -24,6 +24,8 @@ class History:
     """Lets a report see every step, and not only the traced ones. Only our thread uses it."""
 
     def __init__(self) -> None:
+        self.notes: Attributes = {}
+        self._unmeasured: dict[str, int] = {}
         self._rows: deque[tuple[int, Figures, dict[str, float]]] = deque(maxlen=_MOST_ROWS)
         self._runs: dict[str, _Run] = {}
         """By mode."""
@@ -34,6 +36,9 @@ class History:
             self.add_items(mode, figures.items)
             if figures.parts:
                 self._rows.append((number, figures, figures.parts))
+            elif why := figures.unmeasured:
+                name = names.RUN_UNMEASURED + why
+                self._unmeasured[name] = self._unmeasured.get(name, 0) + 1
 
     def add_items(self, mode: str, items: dict[str, float]) -> None:
         if run := self._runs.get(mode):
@@ -47,7 +52,7 @@ class History:
         if run := self._runs.get("train") or next(iter(self._runs.values()), None):
             attributes[names.RUN_DURATION] = run.end - run.start
             attributes.update({names.RUN_ITEMS + unit: n for unit, n in run.items.items()})
-        return attributes
+        return {**attributes, **self._unmeasured, **self.notes}
 
     def _columns(self) -> Attributes:
         numbers, figures, parts = zip(*self._rows, strict=True)

@@ -50,6 +50,8 @@ class Ledger:
         elif work.kind == "replay":
             if work.attributes or any(len(call.group.ranks) > 1 for call in work.calls):
                 self.unmeasured = "cuda_graph"
+        elif work.kind == "unmeasured":
+            self.unmeasured = work.name
         elif work.kind != "operation":
             self.activities[work.kind].append(span)
         elif work.name in (names.CHECKPOINT_SAVE, names.CHECKPOINT_LOAD):

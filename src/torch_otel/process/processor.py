@@ -19,10 +19,9 @@ from torch_otel.process.timeline import HOLD_S, ClosedStep
 from torch_otel.process.totals import Point
 from torch_otel.process.traces import Traces
 from torch_otel.process.watchdog import Prober, Watchdog
-from torch_otel.process.work import Work
+from torch_otel.process.work import SHOWN_ANYWHERE, Work
 
 _FAILED_CALL_HOLD_S = 1.0
-_NO_SPANS_OUTSIDE = ("phase", "wait", "gc", "evaluation")
 
 
 class Processor:
@@ -37,7 +36,7 @@ class Processor:
         self.totals = self.state.totals
         self.sampling = Sampling(recorder, writer.samples)
         self.traces = Traces(recorder, writer, self.sampling, self.state.device)
-        self.traces.facts = self.state.facts
+        self.traces.facts, self.traces.history.notes = self.state.facts, self.state.run_notes
         self.exited = False
         self._recorder, self._timeline = recorder, self.state.timeline
         self._epochs = Epochs(self.traces, self.totals, recorder.clock)
@@ -88,7 +87,7 @@ class Processor:
         timeline = self._timeline
         if failure or any(work.failure and not work.written for work in timeline.open):
             self._interrupt(failure, notes, final=True)
-        timeline.outside += [work for work in timeline.open if work.kind not in _NO_SPANS_OUTSIDE]
+        timeline.outside += [work for work in timeline.open if work.kind in SHOWN_ANYWHERE]
         timeline.open = []
         self.traces.outside(timeline.take_outside(0.0, unfinished_too=True), None)
         self.traces.write_late(self._now(), everything=True)
@@ -118,7 +117,7 @@ class Processor:
 
     def _own_points(self) -> Iterator[Point]:
         recorder, watchdog = self._recorder, self._watchdog
-        yield from self.totals.points()
+        yield from self.totals.points(self._now())
         yield names.RANK_INFO, int(not self.exited), recorder.identity.placement()
         if not self.exited:
             since = watchdog.progress_at
@@ -239,7 +238,7 @@ class Processor:
             start = last.end
         done = [work for work in timeline.open if work.end or final]
         if start is None:
-            self.traces.outside([w for w in done if w.kind not in _NO_SPANS_OUTSIDE], None)
+            self.traces.outside([w for w in done if w.kind in SHOWN_ANYWHERE], None)
             for work in done:
                 work.written = True
             return self.traces.interrupted_outside(self._watchdog.progress_at, failure, notes)

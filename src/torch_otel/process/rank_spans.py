@@ -10,7 +10,7 @@ from torch_otel.model import names
 from torch_otel.model.records import Attributes, Thread
 from torch_otel.process import attributes
 from torch_otel.process.spans import Planned
-from torch_otel.process.work import Collective, Work
+from torch_otel.process.work import SHOWN_ANYWHERE, Collective, Work
 
 MOST_SPANS = 512
 """That one rank writes to one trace."""
@@ -23,7 +23,7 @@ def unwritten(all_work: list[Work], driver: Thread | None) -> list[Work]:
         for work in all_work
         if not work.written
         and (
-            work.kind in ("collective", "operation", "replay")
+            work.kind in SHOWN_ANYWHERE
             or (work.kind == "phase" and work.thread is driver and work.end != work.start)
         )
     ]

@@ -38,6 +38,7 @@ class RankState:
         self.probed: records.Probed | None = None
         self.left_world_at = 0.0
         self.facts: Attributes = {}
+        self.run_notes: Attributes = {}
         self.ended_epochs: list[tuple[Epoch, float]] = []
         self.late_items: list[records.Amendment] = []
         """Those for steps that have been exported."""
@@ -63,6 +64,7 @@ class RankState:
             records.Probed: self._probed,
             records.Measured: self.totals.add_measured,
             records.Facts: lambda record: self.facts.update(record.attributes),
+            records.RunNotes: lambda record: self.run_notes.update(record.attributes),
             records.LeftWorld: self._left_world,
         }
 

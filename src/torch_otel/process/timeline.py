@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from torch_otel.capture import guard
 from torch_otel.model.records import Amendment, StepEnded, Thread
 from torch_otel.process.ledger import Ledger
-from torch_otel.process.work import Work
+from torch_otel.process.work import SHOWN_ANYWHERE, Work
 
 HOLD_S = 2.0
 """How long finished work waits for what may still belong with it."""
@@ -18,7 +18,6 @@ _PROVISIONAL_HOLD_S = 30.0
 _MOST_OPEN = 8192
 _KEPT_WHEN_SHEDDING = 1024
 _MOST_HELD = 4096
-_SHOWN = ("collective", "operation", "replay")
 
 
 class ClosedStep:
@@ -93,7 +92,7 @@ class Timeline:
 
     def withdraw(self) -> None:
         for step in self.held:
-            self.outside += [work for work in step.work if work.kind in _SHOWN]
+            self.outside += [work for work in step.work if work.kind in SHOWN_ANYWHERE]
         self.held.clear()
         self.last = None
 
@@ -139,7 +138,7 @@ class Timeline:
 
     def _put_outside(self, leaving: list[Work], thread: Thread | None) -> None:
         self._account(leaving, thread)
-        self.outside += [work for work in leaving if work.kind in _SHOWN]
+        self.outside += [work for work in leaving if work.kind in SHOWN_ANYWHERE]
 
     def _account(self, leaving: list[Work], thread: Thread | None) -> None:
         for work in leaving:
@@ -178,11 +177,11 @@ class Timeline:
 
     def _shed_short_work(self, thread: Thread | None) -> None:
         sheddable = [w for w in self.open if w.end and not w.failure and w.kind != "operation"]
-        shown = (work for work in sheddable if work.kind in (*_SHOWN, "phase"))
+        shown = (work for work in sheddable if work.kind in (*SHOWN_ANYWHERE, "phase"))
         kept = set(heapq.nlargest(_KEPT_WHEN_SHEDDING, shown, key=lambda w: w.end - w.start))
         gone = [work for work in sheddable if work not in kept]
         self._account(gone, thread)
-        self._shed += sum(work.kind in (*_SHOWN, "phase") for work in gone)
+        self._shed += sum(work.kind in (*SHOWN_ANYWHERE, "phase") for work in gone)
         leaving = set(gone)
         self.open = [work for work in self.open if work not in leaving]
         if (excess := len(self.open) - _MOST_OPEN) > 0:  # failed or never finished, by the thousand

@@ -23,7 +23,7 @@ MOST_GROUP_LABELS = 16
 _MOST_UNITS = 16
 _MOST_PHASES = 12
 _MOST_GAUGES = 64
-_MOST_GAUGE_POINTS = 8
+_MOST_GAUGE_POINTS = 16
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Totals:
     """Only our thread writes them. The SDK's reader may call `points` from its own."""
 
     def __init__(self) -> None:
-        self.measured: dict[Metric, dict[Labels, float]] = {}
+        self.measured: dict[Metric, dict[Labels, Measured]] = {}
         """The gauges that instrumentors set."""
         self._phases = {*names.PHASES, names.GRAPH_PHASE}
         self._series: dict[tuple[str, str, str], _Series] = {}
@@ -92,7 +92,7 @@ class Totals:
         if metric in self.measured or len(self.measured) < _MOST_GAUGES:
             points = self.measured.setdefault(metric, {})
             if labels in points or len(points) < _MOST_GAUGE_POINTS:
-                points[labels] = record.value
+                points[labels] = record
                 return
         guard.dropped["series"] += 1
 
@@ -114,7 +114,7 @@ class Totals:
             (metric, labels), values = self._values.popitem()
             yield metric, values, dict(labels)
 
-    def points(self) -> Iterator[Point]:
+    def points(self, now: float) -> Iterator[Point]:
         for series in list(self._series.values()):
             yield names.COLLECTIVE_CALLS, series.calls, series.labels
             yield names.COLLECTIVE_IO, series.size, series.labels
@@ -122,8 +122,9 @@ class Totals:
         for (metric, labels), value in (*self._sums.copy().items(), *self._gauges.copy().items()):
             yield metric, value, dict(labels)
         for metric, points in self.measured.copy().items():
-            for labels, value in points.copy().items():
-                yield metric, value, dict(labels)
+            for record in list(points.values()):
+                if now < record.stale_at:
+                    yield metric, record.value, dict(record.labels)
         if len(busy := self._busy.copy()) >= 5:
             yield names.BUSY_DURATION, statistics.median(busy), {}
 

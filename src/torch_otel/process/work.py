@@ -11,6 +11,8 @@ from torch_otel.model import names
 from torch_otel.model.records import Attributes, Failure, Issued, Thread
 
 Span = tuple[float, float]
+SHOWN_ANYWHERE = ("collective", "operation", "replay")
+"""The kinds that get a span in a step or outside one. Phases get one only in a step."""
 
 
 class Work:

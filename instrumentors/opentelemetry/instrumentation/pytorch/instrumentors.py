@@ -39,6 +39,12 @@ class LoopInstrumentor(_Bundled):
     module = "loop"
 
 
+class NVMLInstrumentor(_Bundled):
+    """The health of this rank's GPU, where `nvidia-ml-py` is installed."""
+
+    module = "nvml"
+
+
 class WaitCounterInstrumentor(_Bundled):
     """Torch's own wait counters."""
 

@@ -31,10 +31,17 @@ def summarize(run: Run) -> list[dict[str, Any]]:
             "steps": len(durations := rank.durations),
             "step_time": percentiles(durations.values()),
             "phases": _mean_parts(rank, alone=run.world_size == 1) or traced[number],
+            "device_idle": _mean_idle(rank),
             "memory": rank.memory,
         }
         for number, rank in sorted(run.ranks.items())
     ]
+
+
+def _mean_idle(rank: Rank) -> float | None:
+    idle = [row.device_idle for step, row in rank.rows.items() if step]
+    known = [seconds for seconds in idle if seconds is not None]
+    return fmean(known) if known else None
 
 
 def _mean_parts(rank: Rank, *, alone: bool) -> dict[str, float | None]:
@@ -45,6 +52,8 @@ def _mean_parts(rank: Rank, *, alone: bool) -> dict[str, float | None]:
     parts: dict[str, float | None] = {
         cause: fmean(row.own[index] for row in rows) for index, cause in enumerate(names.CAUSES)
     }
+    if graph := fmean(row.own[names.OWN_TIME.index(names.GRAPH_PHASE)] for row in rows):
+        parts[names.GRAPH_PHASE] = graph
     if recorded := [row.pauses for row in rows if row.pauses is not None]:
         means = map(fmean, zip(*recorded, strict=True))
         return parts | dict(zip(names.HISTORY_PAUSES, means, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from torch_otel.model import names
@@ -23,49 +24,68 @@ class Waits(NamedTuple):
 def of(run: Run, patience: float) -> Waits:
     """A call whose connection broke counts as a wait if it had lasted `patience` seconds."""
     stalls = {n: stall for n, rank in run.ranks.items() if (stall := standing_stall(rank))}
-    waiting = _waiting(run, stalls, patience)
-    a_waiter = {call: rank for rank, call in waiting.items()}
-    absent = {call: _absent(run, call, rank, waiting, stalls) for call, rank in a_waiter.items()}
-    return Waits(stalls, waiting, absent)
+    held = _held(run, stalls, patience)
+    waiting = {rank: calls[0] for rank, calls in held.items()}
+
+    @functools.cache
+    def absent(call: Waiting, waiter: int | None) -> set[int]:
+        return _absent(run, call, waiter, held, stalls)
+
+    def absent_from(call: Waiting, waiter: int) -> set[int]:
+        return absent(call, waiter if call.operation in TRANSFERS else None)
+
+    # One wait on a device can be for many calls, and we can't see which of those are complete.
+    for rank, calls in held.items():
+        if calls[0].device:
+            missed = [call for call in calls if absent_from(call, rank)]
+            at_origin = [call for call in missed if absent_from(call, rank) - held.keys()]
+            waiting[rank] = (at_origin or missed or calls)[0]
+    return Waits(stalls, waiting, {call: absent_from(call, rank) for rank, call in waiting.items()})
 
 
-def _waiting(run: Run, stalls: dict[int, Stall], patience: float) -> dict[int, Waiting]:
-    """The operation that each rank is held at: the first that it issued and that didn't end."""
-    waiting = {number: stall.in_flight[0] for number, stall in stalls.items() if stall.in_flight}
+def _held(run: Run, stalls: dict[int, Stall], patience: float) -> dict[int, list[Waiting]]:
+    """The operations that each rank has got to and that didn't end, first the one it is held at."""
+    held = {
+        number: stall.in_flight
+        for number, stall in stalls.items()
+        if stall.in_flight and stall.device != "computing"
+    }
     failed = {n: call for n, rank in run.ranks.items() if (call := standing_error(rank))}
     for number, call in failed.items():
         if number not in stalls and (timed_out(call) or call.seconds >= patience):
             found = call.attributes
-            waiting[number] = Waiting(
-                call.name,
-                str(found.get(names.GROUP)),
-                found.get(names.SEQUENCE, 0),
-                found.get(names.PEER),
-            )
-    return waiting
+            group, sequence = str(found.get(names.GROUP)), found.get(names.SEQUENCE, 0)
+            held[number] = [Waiting(call.name, group, sequence, found.get(names.PEER))]
+    return held
 
 
 def _absent(
-    run: Run, call: Waiting, waiter: int, waiting: dict[int, Waiting], stalls: dict[int, Stall]
+    run: Run,
+    call: Waiting,
+    waiter: int | None,
+    held: dict[int, list[Waiting]],
+    stalls: dict[int, Stall],
 ) -> set[int]:
     if call.operation in TRANSFERS:
         if call.peer is None:
-            return run.members[call.group] - {waiter}
-        theirs = stalls[call.peer].in_flight if call.peer in stalls else [waiting.get(call.peer)]
+            return run.members[call.group].difference([waiter])
         met = any(
-            c and c.peer == waiter and c.operation in TRANSFERS and c.operation != call.operation
-            for c in theirs
+            c.peer == waiter and c.operation in TRANSFERS and c.operation != call.operation
+            for c in held.get(call.peer, ())
         )
         return set() if met else {call.peer}
 
     def arrived(member: int) -> bool:
-        held_at = waiting.get(member)
-        if held_at and held_at.group == call.group and held_at.sequence >= call.sequence:
-            return True
-        if member not in stalls:
+        stall = stalls.get(member)
+        if stall and call.device and call.group in stall.arrived:
+            return stall.arrived[call.group] >= call.sequence
+        for held_at in held.get(member, ())[:1]:
+            same_count = held_at.group == call.group and held_at.operation not in TRANSFERS
+            if same_count and held_at.sequence >= call.sequence:
+                return True
+        if stall is None:
             return False
         # A device runs its queue in order, so a call that was only issued has not arrived.
-        stall = stalls[member]
         reached = stall.completed.get(call.group) if call.device else None
         return (stall.issued.get(call.group, 0) if reached is None else reached) >= call.sequence
 

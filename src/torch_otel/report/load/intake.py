@@ -143,10 +143,13 @@ def _add_history(rank: Rank, found: dict[str, Any]) -> None:
         pauses = list(map(Pauses._make, table(names.HISTORY_PAUSES)))
     groups = found.get(names.HISTORY_GROUP, [""] * len(steps))
     sequences = found.get(names.HISTORY_SEQUENCE, [0] * len(steps))
-    rows = zip(steps, table(names.HISTORY_COLUMNS[1:]), pauses, groups, sequences, strict=True)
-    for step, times, paused, group, sequence in rows:
+    graphs = map(float, found.get(names.HISTORY_GRAPH, [0.0] * len(steps)))
+    idle = found.get(names.HISTORY_DEVICE_IDLE, [None] * len(steps))
+    columns = table(names.HISTORY_COLUMNS[1:]), pauses, groups, sequences, graphs, idle
+    for step, times, paused, group, sequence, graph, waited in zip(steps, *columns, strict=True):
         anchor = (intern(str(group)), int(sequence)) if group and sequence else None
-        rank.rows[int(step)] = Row(times[0], times[1], times[2], times[3:], paused, anchor)
+        own, device_idle = (*times[3:], graph), None if waited is None else float(waited)
+        rank.rows[int(step)] = Row(times[0], times[1], times[2], own, paused, anchor, device_idle)
 
 
 def _add_totals(rank: Rank, span: Span) -> None:
@@ -154,6 +157,8 @@ def _add_totals(rank: Rank, span: Span) -> None:
     seconds, known = float(span.attributes[names.RUN_DURATION]), rank.totals
     if known is None or (span.end, seconds) > (known.written_at, known.seconds):
         rank.totals = Totals(span.end, seconds, _prefixed(span.attributes, names.RUN_ITEMS))
+        rank.unmeasured = _prefixed(span.attributes, names.RUN_UNMEASURED)
+        rank.throttled = _prefixed(span.attributes, names.RUN_THROTTLED)
 
 
 def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
@@ -196,9 +201,11 @@ def _add_stall(run: Run, span: Span, number: int, rank: Rank) -> None:
                     c["device"],
                 )
                 for c in in_flight
+                if c.get("arrived", True)
             ],
             {str(group["group"]): int(group["issued"]) for group in groups},
             {str(group["group"]): group["completed"] for group in groups},
+            {str(group["group"]): int(group["arrived"]) for group in groups if "arrived" in group},
         )
     if (step := span.attributes.get(names.STEP_NUMBER)) is not None:
         run.timelines.add(step, number, span)

@@ -11,7 +11,7 @@ from torch_otel.model import names
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.timelines import Timelines
 
-TRANSFERS = ("send", "recv")
+TRANSFERS = names.TRANSFERS
 
 Anchor = tuple[str, int]
 """The group and sequence number of a step's last collective on its largest group."""
@@ -33,11 +33,13 @@ class Row(NamedTuple):
     exposed: float
     """Waiting for communication inside the step."""
     own: tuple[float, ...]
-    """By `names.CAUSES`."""
+    """By `names.OWN_TIME`."""
     pauses: Pauses | None = None
     """None in older folders."""
     anchor: Anchor | None = None
     """None in older folders, and for a step with no collective."""
+    device_idle: float | None = None
+    """The part of its own time in which its device waited for the host. None with no device."""
 
     @property
     def period(self) -> float:
@@ -82,8 +84,17 @@ class Stall:
 
     span: Span
     in_flight: list[Waiting]
+    """Without the calls that its host has issued and its stream has not got to."""
     issued: dict[str, int]
     completed: dict[str, int | None]
+    arrived: dict[str, int]
+    """The last that its compute stream got to. Empty where the device wasn't asked, or didn't say."""
+
+    @property
+    def device(self) -> str | None:
+        """What its compute stream was doing, if that is known."""
+        doing = self.span.attributes.get(names.STALL_DEVICE)
+        return None if doing is None else str(doing)
 
 
 @dataclass
@@ -101,6 +112,10 @@ class Rank:
     totals: Totals | None = None
     """The latest that it wrote. None in older folders."""
     memory: dict[str, int] = field(default_factory=dict)
+    unmeasured: dict[str, float] = field(default_factory=dict)
+    """By reason, how many of its steps have no row."""
+    throttled: dict[str, float] = field(default_factory=dict)
+    """By reason, the share of readings in which its GPU's clocks were held down."""
     stall: Stall | None = None
     failed_call: Span | None = None
     """The last collective that failed on its training thread."""
@@ -176,6 +191,12 @@ class Run:
         stacks = [r.stall and r.stall.span.attributes.get(names.STACK) for r in self.ranks.values()]
         stuck = all("init_process_group" in str(stack) for stack in stacks)
         return stuck and self.is_a_job and not self.calls
+
+    @property
+    def backend(self) -> str:
+        """Of the default group. Empty if the set-up trace is missing."""
+        found = (span.attributes.get(names.BACKEND) for span in self.named.get(names.SETUP, ()))
+        return str(next(filter(None, found), ""))
 
     @property
     def missing_ranks(self) -> list[int]:

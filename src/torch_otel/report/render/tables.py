@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch_otel.model import names
@@ -39,8 +40,8 @@ def shown_ranks(report: Json, most: int = MOST_RANKS) -> list[int]:
 def step_time(report: Json) -> Table:
     shown = shown_ranks(report)
     phases = [rank["phases"] for rank in report["ranks"]]
-    pauses = [name for name in ("checkpoint", "evaluation") if any(p.get(name) for p in phases)]
-    columns = [*names.CAUSES, *pauses, "waiting"]
+    rare = (names.GRAPH_PHASE, "checkpoint", "evaluation")
+    columns = [*names.CAUSES, *(n for n in rare if any(p.get(n) for p in phases)), "waiting"]
     rows = [
         [
             str(rank["rank"]),
@@ -57,6 +58,8 @@ def step_time(report: Json) -> Table:
         footer = "Phases are means over traced steps, and include any waiting for other ranks."
     elif report["world_size"] > 1 and all(p.get("checkpoint") is None for p in phases):
         footer += " This run recorded only the waiting inside steps."
+    if idle := [rank["device_idle"] for rank in report["ranks"] if rank["device_idle"] is not None]:
+        footer += f" Times are the device's, which waits {words.seconds(fmean(idle))} a step for the host."
     header = ["rank", "host", "steps", "p50", "p95", *columns]
     return Table(
         "Step time", header, rows, 2, footer + _left_out(len(report["ranks"]), len(shown), "ranks")

@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis, step_time
+from torch_otel.report.analysis import Analysis, step_time, throttling
 from torch_otel.report.analysis.lateness import Lateness
 from torch_otel.report.rules import thresholds
 from torch_otel.report.rules.finding import Finding, hosts, who
@@ -16,10 +16,11 @@ _ADVICE = {
     "forward": "Compare its inputs' sizes with other ranks', then its device's clocks and temperature.",
     "backward": "Compare its inputs' sizes with other ranks', then its device's clocks and its hooks.",
     "optimizer": "Compare its share of the parameters with other ranks', and look for offloading.",
+    "graph": "Compare its inputs' sizes with other ranks', then its device's clocks and temperature.",
     "gc": "Collect on all ranks at the same step, or call gc.freeze() after set-up.",
     "other": "Look at what only this rank does between phases: logging, metrics, copies to the host.",
 }
-_PLACES = {"gc": "garbage collection", "other": "work outside the phases"}
+_PLACES = {"gc": "garbage collection", "other": "work outside the phases", "graph": "a CUDA graph"}
 
 
 def is_late(step: Lateness) -> bool:
@@ -52,9 +53,9 @@ class Delay:
         pairs = list(zip(self._own, self._peers, strict=True))
         self.explained, index = max(
             (median(row.own[index] - peer.own[index] for row, peer in pairs), index)
-            for index in range(len(names.CAUSES))
+            for index in range(len(names.OWN_TIME))
         )
-        self.cause = names.CAUSES[index]
+        self.cause = names.OWN_TIME[index]
         """Where it is furthest behind its peers. `explained` is by how much."""
 
     def finding(self) -> Finding:
@@ -70,7 +71,7 @@ class Delay:
             when += f" from step {late[0].step} " + (
                 "on" if ongoing else f"to step {late[-1].step}"
             )
-        place, index = _PLACES.get(self.cause, self.cause), names.CAUSES.index(self.cause)
+        place, index = _PLACES.get(self.cause, self.cause), names.OWN_TIME.index(self.cause)
         own, peers = (
             words.seconds(median(row.own[index] for row in rows))
             for rows in (self._own, self._peers)
@@ -87,6 +88,7 @@ class Delay:
                 f"It spends {own} in {place}, where a typical peer spends {peers}.",
                 f"It was late in {sum(map(is_late, late))} of the {len(compared)} steps compared.",
                 self._waiting(),
+                *self._throttling(),
             ],
             self._typical_step(),
             details={
@@ -107,6 +109,14 @@ class Delay:
             f"Peers wait {bound}{words.seconds(peers)} in collectives in such a step, "
             f"and it waits {bound}{words.seconds(own)}."
         )
+
+    def _throttling(self) -> list[str]:
+        return [
+            f"Its GPU was throttled ({each.reason.replace('_', ' ')}) in {each.share:.0%} of readings, "
+            f"and a typical peer's in {each.usual:.0%}."
+            for each in throttling.of(self._analysis.run, self._rank)
+            if each.share >= thresholds.THROTTLED_SHARE
+        ]
 
     def _typical_step(self) -> int:
         """The late step that is nearest the median, of those that the page can draw best."""

@@ -31,6 +31,8 @@ def find(analysis: Analysis) -> list[Finding]:
         return [failures.finding(analysis, ranks, "exited", summary, "Read the end of its output.")]
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     advice = failures.SIGNAL_ADVICE.get(name, "Read its standard error, and its host's system log.")
+    if code == failures.ABORTED and "nccl" in run.backend:
+        advice = failures.ABORTED_ON_NCCL
     return [
         failures.finding(
             analysis, ranks, "killed", f"{who(run, ranks)} was killed by {name}.", advice

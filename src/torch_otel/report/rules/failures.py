@@ -9,6 +9,12 @@ from torch_otel.report.analysis.endings import standing_error
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.rules.finding import Finding, hosts, step_of, who
 
+ABORTED = -6
+"""The exit code for SIGABRT."""
+ABORTED_ON_NCCL = (
+    "Read its standard error. If NCCL's watchdog aborted it after a timeout, it was only waiting, "
+    "and the fault is a peer's."
+)
 SIGNAL_ADVICE = {
     "SIGKILL": "Most often that is the kernel's out-of-memory killer: check dmesg on its host.",
     "SIGABRT": "Read its standard error. Gloo aborts like this when ranks' tensor sizes differ.",

@@ -31,6 +31,8 @@ class Finding:
     stacks: dict[str, str] = field(default_factory=dict)
     """By rank."""
     details: dict[str, Any] = field(default_factory=dict)
+    pattern: str | None = None
+    """A known way for a job to go wrong that the evidence fits."""
 
 
 def hosts(run: Run, ranks: Collection[int]) -> list[str]:

@@ -7,8 +7,15 @@ from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.analysis.endings import standing_error
 from torch_otel.report.load.run import Run, Stall, Waiting
-from torch_otel.report.rules import thresholds
+from torch_otel.report.rules import failures, thresholds
 from torch_otel.report.rules.finding import Finding, hosts, step_of
+
+_DEVICE = {
+    "computing": "was still running earlier work",
+    "idle": "was idle",
+    "waiting": "was waiting for communication",
+    "graph": "was replaying a CUDA graph",
+}
 
 
 def describe(
@@ -37,6 +44,10 @@ def describe(
         )
         idle = words.seconds(stalls[rank].span.seconds)
         evidence.append(f"Rank {rank} had made no progress for {idle}{phase}{reason}.")
+        if doing := _DEVICE.get(str(stalls[rank].device)):
+            evidence[-1] += f" Its GPU {doing}."
+    if aborted := [n for n in _aborted_by_nccl(run, stalls) if n not in ranks]:
+        evidence.append(f"NCCL's watchdog then aborted {words.rank_list(aborted)}, for waiting.")
     return Finding(
         "hang",
         sorted(ranks),
@@ -61,10 +72,21 @@ def describe(
 def stacks_of(run: Run, ranks: set[int], stalls: dict[int, Stall]) -> dict[int, str]:
     """Where each was when it stalled, or else when the user lost patience."""
     stacks = {n: end.stack for n in ranks & run.ranks.keys() if (end := run.ranks[n].interrupted)}
-    stalled = {
-        n: str(stalls[n].span.attributes.get(names.STACK, "")) for n in ranks & stalls.keys()
-    }
-    return stacks | stalled
+    return stacks | {n: _stack(stalls[n]) for n in ranks & stalls.keys()}
+
+
+def _stack(stall: Stall) -> str:
+    """On a device, `backward()` goes on in autograd's thread, so its frames are the innermost."""
+    found = stall.span.attributes
+    stack = str(found.get(names.STACK, ""))
+    if autograd := found.get(names.STALL_AUTOGRAD_STACK):
+        stack += f"  Then on autograd's thread:\n{autograd}"
+    return stack
+
+
+def _aborted_by_nccl(run: Run, stalls: dict[int, Stall]) -> list[int]:
+    held = (n for n, stall in stalls.items() if any(call.device for call in stall.in_flight))
+    return [n for n in held if run.ranks[n].exit_code == failures.ABORTED]
 
 
 def name_of(call: Waiting) -> str:

@@ -67,7 +67,32 @@ def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadloc
     elif silent == origins:
         advice = "Check that the process and its host are alive, and take its stack with py-spy."
     summary = f"{who(run, origins)} never arrived at {name_of(missed)}"
+    if _are_computing(origins, stalls):
+        summary += " because the GPU is stuck in earlier work"
+        return _stuck_device(analysis, origins, summary, evidence, stalls, missed)
     return describe(analysis, origins, "not_arrived", summary, advice, evidence, stalls, missed)
+
+
+def _are_computing(ranks: set[int], stalls: dict[int, Stall]) -> bool:
+    return all(rank in stalls and stalls[rank].device == "computing" for rank in ranks)
+
+
+def _stuck_device(
+    analysis: Analysis,
+    ranks: set[int],
+    summary: str,
+    evidence: list[str],
+    stalls: dict[int, Stall],
+    call: Waiting | None,
+) -> Finding:
+    advice = (
+        "A kernel there never finished. Look for Xid errors in the host's dmesg, and rerun with "
+        "CUDA_LAUNCH_BLOCKING=1 to find the kernel. The stack below is only where the host got to."
+    )
+    cause = "not_arrived" if call else "unknown"
+    finding = describe(analysis, ranks, cause, summary, advice, evidence, stalls, call)
+    finding.pattern = "stuck_device"
+    return finding
 
 
 def _not_completed(
@@ -75,6 +100,14 @@ def _not_completed(
 ) -> Finding:
     call = next(iter(waiting.values()))
     members = {rank for rank, other in waiting.items() if other.group == call.group}
+    if call.device and any(n in stalls and stalls[n].device in ("graph", None) for n in members):
+        in_graph = any(n in stalls and stalls[n].device == "graph" for n in members)
+        where = "a CUDA graph's replay that holds" if in_graph else "work on the device that holds"
+        summary = f"{who(analysis.run, members)} stopped in {where} {name_of(call)}"
+        advice = (
+            "We can't see whose stream got there, so a stuck GPU and a dead link are both possible."
+        )
+        return describe(analysis, members, "unknown", summary, advice, [], stalls, call)
     summary = f"{who(analysis.run, members)} all arrived at {name_of(call)}, and it never completed"
     advice = "No rank is late, so look at the network between them, and at the backend's own log."
     return describe(analysis, members, "not_completed", summary, advice, [], stalls, call)
@@ -83,6 +116,11 @@ def _not_completed(
 def _stuck_elsewhere(analysis: Analysis, stalls: dict[int, Stall]) -> Finding:
     """Nothing is known to be in flight. A device backend that gave no status may still be behind."""
     run = analysis.run
+    if run.world_size == 1 and _are_computing(set(stalls), stalls):
+        summary = (
+            f"{who(run, stalls)} has a stuck GPU, whose stream stopped in the middle of its work"
+        )
+        return _stuck_device(analysis, set(stalls), summary, [], stalls, None)
     for group in {
         g for stall in stalls.values() for g, done in stall.completed.items() if done is None
     }:

@@ -37,7 +37,10 @@ def _steady_stretch(series: list[Lateness]) -> list[Lateness]:
         if score > best_score:
             first, end, best_score = start, index + 1, score
     stretch = series[first:end]
-    glaring = all(each.excess >= thresholds.GLARING_SHARE * each.period for each in stretch)
+    glaring = all(
+        each.excess >= max(thresholds.GLARING_S, thresholds.GLARING_SHARE * each.period)
+        for each in stretch
+    )
     enough_if_glaring = max(thresholds.GLARING_SCORE, thresholds.GLARING_RUN_SHARE * len(series))
     convincing = best_score >= thresholds.CONVINCING_SCORE or (
         glaring and best_score >= enough_if_glaring

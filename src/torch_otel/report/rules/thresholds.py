@@ -19,6 +19,8 @@ CONVINCING_SCORE = 6
 """Noise seldom puts the same rank behind six times running."""
 GLARING_SHARE = 0.2
 """A delay of this share of every step is too large for noise, so fewer steps will do."""
+GLARING_S = 0.02
+"""In very short steps, a busy host can hold a rank up by a large share three times running."""
 GLARING_SCORE = 3
 """Even a glaring delay needs three steps, since one or two can be warm-up."""
 GLARING_RUN_SHARE = 0.6
@@ -51,6 +53,13 @@ EXPLAINED_SHARE = 0.5
 """One phase explains a delay if it holds this much of it, since noise falls on all phases."""
 LEAST_STEPS_FOR_ALL_CLEAR = GLARING_SCORE + 1
 """With fewer steps, the first being warm-up, no straggler could have been found."""
+
+UNMEASURED_SHARE = 0.25
+"""A straggler could hide in this share of the steps, so with that many unmeasured there is no all-clear."""
+WARM_UP_STEPS = 2
+"""DDP settles its buckets in this many steps, which on some backends go unmeasured."""
+THROTTLED_SHARE = 0.05
+"""Any GPU meets its power cap for a moment, which explains nothing."""
 
 # When a call whose connection broke had been stuck
 

@@ -10,11 +10,18 @@ from torch_otel.report.load.attempts import Loaded
 from torch_otel.report.rules import thresholds
 
 HEALTHY = "No rank is at fault: no straggler, hang, mismatch or failure."
+_UNMEASURED = {
+    "cuda_graph": "collectives may have run inside a CUDA graph, where waiting can't be told from work",
+    "no_device_timing": "the device was not timed, so waiting can't be told from work",
+}
 
 
 def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     """An all-clear, but only as far as the data goes."""
     run = loaded.run
+    if run.world_size > 1 and (unseen := _unmeasured(analysis)):
+        ended = f"The job ended with status {loaded.status}. " if loaded.status else ""
+        return f"{ended}No hang, mismatch or failure shows, but a straggler can't be ruled out: {unseen}."
     if loaded.status:
         return f"The job ended with status {loaded.status}. No rank is at fault in the {analysis.steps} steps exported."
     if without_exit(run):
@@ -30,6 +37,16 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     if run.world_size > 1 and sum(measured) < 2:
         return "No hang, mismatch or failure. Too few steps were measured to look for a straggler."
     return HEALTHY
+
+
+def _unmeasured(analysis: Analysis) -> str | None:
+    """Why many steps' waiting is unknown, if it is."""
+    for rank in analysis.run.ranks.values():
+        count = sum(rank.unmeasured.values())
+        if count > max(thresholds.UNMEASURED_SHARE * analysis.steps, thresholds.WARM_UP_STEPS):
+            reason = max(rank.unmeasured, key=rank.unmeasured.__getitem__)
+            return f"in {count:.0f} steps {_UNMEASURED.get(reason, 'waiting could not be told from work')}"
+    return None
 
 
 def notes(analysis: Analysis, loaded: Loaded) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
+from opentelemetry.instrumentation.pytorch.c10d.futures import BucketWaits
 from opentelemetry.instrumentation.pytorch.c10d.gradients import GradientWaits
 from opentelemetry.instrumentation.pytorch.c10d.groups import Known
 from opentelemetry.instrumentation.pytorch.c10d.waits import Launch, Waits
@@ -60,6 +61,7 @@ class Tracker:
         self.waits = waits
         self._probe = probe
         self._completions, self._gradients = Completions(probe), GradientWaits(probe)
+        self._buckets = BucketWaits(probe)
 
     def issue(
         self,
@@ -109,7 +111,7 @@ class Tracker:
                 self._gradients.add(issued)
             elif not (returns_to_python or scope.blocking):
                 self.waits.expect(issued, outputs or inputs)
-        return Launch(issued, sequences, synchronous, scope.blocking)
+        return Launch(issued, sequences, synchronous, scope.blocking, known.future_is_a_wait)
 
     def launched(self, launch: Launch, work: Any) -> None:
         """The backend has taken the call."""
@@ -120,6 +122,10 @@ class Tracker:
             if launch.waited_for_unseen and not launch.synchronous:
                 wait = communication.begin_wait([issued])
                 origins.at_end_of_scope(lambda: communication.end_wait(wait))
+            elif launch.future_is_a_wait and not launch.synchronous:
+                self.waits.watch_futures()
+                if issued.request.origin == "ddp":
+                    self._buckets.launched(issued)
         elif work is None:
             communication.completed(issued)
             return

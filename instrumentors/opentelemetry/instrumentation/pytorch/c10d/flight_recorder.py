@@ -1,6 +1,7 @@
 """What a device backend has completed, from torch's flight recorder. Private: torch 2.8 to 2.16.
 
-The host runs ahead of the device, so only the backend knows. Neither read queries a device event.
+Our own marks say where the compute stream stands. This adds the calls that nothing waits for, and
+is all there is with device timing off. Neither read queries a device event.
 """
 
 from __future__ import annotations
@@ -16,12 +17,9 @@ from torch_otel.probe import (
 )
 
 
-def backlog_reader(process_group: Any) -> Callable[[], int | None]:
+def backlog_reader(group_name: str, backend: Any) -> Callable[[], int | None]:
     """Counts the group's operations that are enqueued and not complete. It doesn't hold the group."""
-    c10d, name = torch._C._distributed_c10d, process_group.group_name
-    device = next((d for d in process_group._device_types if d.type != "cpu"), None)
-    backend = process_group._get_backend(device) if device else None
-    uid = getattr(backend, "uid", None)
+    c10d, uid = torch._C._distributed_c10d, getattr(backend, "uid", None)
     backend_name = str(backend.name()) if backend else ""
 
     @guarded
@@ -29,9 +27,11 @@ def backlog_reader(process_group: Any) -> Callable[[], int | None]:
         if uid is None:  # recorded by torch's hook, whose entries own no events
             if not hasattr(c10d, "FlightRecorderHook"):
                 return None
-            return from_entries(
-                json.loads(c10d._dump_fr_trace_json(True, True, backend_name)), name
-            )
+            try:
+                text = c10d._dump_fr_trace_json(True, True, backend_name)
+            except TypeError:  # torch 2.14 has one recorder for all backends
+                text = c10d._dump_fr_trace_json(True, True)
+            return from_entries(json.loads(text), group_name)
         dump = getattr(c10d, f"_dump_{backend_name}_trace_json", None)
         # Without entries: listing those would query their events.
         return from_status(json.loads(dump(False, False)), uid) if dump else None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from opentelemetry.instrumentation.pytorch import launchers
-from opentelemetry.instrumentation.pytorch.c10d import flight_recorder
+from opentelemetry.instrumentation.pytorch.c10d import flight_recorder, futures
 from torch.distributed import distributed_c10d as c10d
 
 from torch_otel.model import names, ranks
@@ -37,6 +37,7 @@ class Known(NamedTuple):
     on_streams: bool
     """Whether device tensors go to a backend that runs a synchronous call on the caller's stream."""
     on_host: bool
+    future_is_a_wait: bool = False
 
 
 class Groups:
@@ -108,11 +109,13 @@ class Groups:
         backend = configuration if backend == "undefined" else backend
         group = Group(name, dimension or label, listed, backend, dimension)
         on_streams = any(each in configuration for each in _DEVICE_BACKENDS)
+        device_backend = _device_backend(process_group) if on_streams else None
         if on_streams:
-            backlog = flight_recorder.backlog_reader(process_group)
-            group = replace(group, backlog=backlog, device_timeout=_device_timeout(process_group))
+            backlog = flight_recorder.backlog_reader(process_group.group_name, device_backend)
+            group = replace(group, backlog=backlog, device_timeout=_timeout(device_backend))
         sequences = self._probe.communication.new_group(group)
-        return Known(sequences, on_streams, on_host=not on_streams or "cpu:" in configuration)
+        on_host = not on_streams or "cpu:" in configuration
+        return Known(sequences, on_streams, on_host, futures.make_streams_wait(device_backend))
 
 
 def install(probe: Probe, groups: Groups) -> None:
@@ -193,12 +196,15 @@ def _asked(members: Any, backend: Any, timeout: Any) -> Attributes:
     return attributes
 
 
-def _device_timeout(process_group: Any) -> float | None:
-    """Private: torch 2.8 to 2.16."""
-    with contextlib.suppress(AttributeError, RuntimeError, StopIteration):
-        device = next(each for each in process_group._device_types if each.type != "cpu")
-        return float(process_group._get_backend(device).options._timeout.total_seconds())
-    return None
+def _device_backend(process_group: Any) -> Any:
+    """Private, as is the timeout below: torch 2.8 to 2.16."""
+    device = next((each for each in process_group._device_types if each.type != "cpu"), None)
+    return process_group._get_backend(device) if device else None
+
+
+def _timeout(backend: Any) -> float | None:
+    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+    return None if timeout is None else float(timeout.total_seconds())
 
 
 def _first_given(*candidates: object) -> int:

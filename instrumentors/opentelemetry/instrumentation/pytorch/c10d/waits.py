@@ -15,7 +15,7 @@ from opentelemetry.instrumentation.pytorch.c10d import kernels
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 
 from torch_otel.model.records import Issued
-from torch_otel.probe import Call, Function, Probe, guarded
+from torch_otel.probe import Call, Function, Hook, Probe, guarded
 
 if TYPE_CHECKING:
     from torch_otel.probe import Sequences
@@ -46,6 +46,7 @@ class Launch(NamedTuple):
     synchronous: bool
     waited_for_unseen: bool
     """Its caller is about to wait for it in C++."""
+    future_is_a_wait: bool
 
 
 class _Local(threading.local):
@@ -69,7 +70,7 @@ class Waits:
         self._probe = probe
         self._by_work: dict[int, tuple[weakref.ref[Any], list[Launch]]] = {}
         self._by_storage: dict[int, Issued] = {}
-        self._watching_tensors = False
+        self._watching_tensors = self._watching_futures = False
 
     def expect(self, issued: Issued, outputs: Sequence[Any]) -> None:
         """A functional collective is waited for by its output, and never shows Python a `Work`."""
@@ -110,6 +111,21 @@ class Waits:
                 peer = sequences.group.ranks[work._source_rank()]
                 self._probe.communication.received_from(issued, sequences, peer)
                 del self._by_work[id(work)]
+
+    def watch_futures(self) -> None:
+        """Only once a backend turns up on which `get_future` is a wait: see futures.py."""
+        if not self._watching_futures:
+            self._watching_futures = True
+            self._probe.patches.wrap(
+                torch.distributed.Work,
+                "get_future",
+                lambda original: _observed_method(self._probe, original, self._wait_for_future),
+            )
+
+    def _wait_for_future(self, asking: Call) -> Iterator[None] | None:
+        _, launches = self._by_work.get(id(asking.args[0]), (None, []))
+        calls = [launch.issued for launch in launches if launch.future_is_a_wait]
+        return self._wait(asking, calls) if calls else None
 
     def start_coalescing(self, call: Call) -> None:
         self.local.batch = []
@@ -179,10 +195,7 @@ def install(probe: Probe) -> Waits:
         return _named(method, original)
 
     def watch_wait(original: Function) -> Function:
-        def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(self, *args, **kwargs)
-
-        timed = probe.observed(_named(plain, original), waits.wait_for_work)
+        timed = _observed_method(probe, original, waits.wait_for_work)
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
             if (covered := local.timed_work) is not None and covered() is self:
@@ -204,6 +217,13 @@ def install(probe: Probe) -> Waits:
 def _storage(tensor: Any) -> int:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return int(tensor.untyped_storage().data_ptr()) if plain else 0
+
+
+def _observed_method(probe: Probe, original: Function, hook: Hook) -> Function:
+    def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self, *args, **kwargs)
+
+    return probe.observed(_named(plain, original), hook)
 
 
 def _named(wrapper: Function, original: Function) -> Function:
