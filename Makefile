@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint bench bench-diagnosis bench-exits bench-scale versions servers simulated-gpu
+.PHONY: demo test test-quick test-gpu lint bench bench-diagnosis bench-exits bench-gpu bench-scale versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -19,6 +19,9 @@ test: .venv/development servers simulated-gpu
 # The instrumentors' tests launch little, but train real models in the test's own process.
 test-quick: .venv/development
 	$(BIN)/pytest --quick --ignore tests/instrumentors -q -rfE $(ARGS)
+
+test-gpu: .venv/development
+	TORCH_OTEL_GPU=real $(BIN)/pytest tests/gpu $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -35,6 +38,9 @@ bench-diagnosis: .venv/development
 
 bench-exits: .venv/development
 	$(BIN)/python -m benchmarks.exits $(ARGS)
+
+bench-gpu: .venv/development
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-scale: .venv/development servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import time
+import warnings
 
 import pytest
 import torch
@@ -207,3 +208,21 @@ def test_a_forked_child_has_none_of_the_parents_points_however_soon_it_collects(
     output = job.start(sys.executable, JOBS / "forking_job.py").wait().output
     assert "parent has True" in output
     assert "child has False" in output
+
+
+def test_torchs_warnings_name_the_same_lines_as_without_us(record, lone_world):
+    def places():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            weight = torch.ones(1, requires_grad=True)
+            torch.optim.SGD([weight, weight], lr=0.1)
+            model = torch.nn.Linear(1, 1)
+            torch.nn.parallel.DistributedDataParallel(model, check_reduction=True)
+            iter(torch.utils.data.DataLoader([1], pin_memory=True))
+        return [(warning.filename, warning.lineno) for warning in caught]
+
+    lone_world()
+    bare = places()
+    record()
+    assert places() == bare
+    assert __file__ in [filename for filename, _ in bare]

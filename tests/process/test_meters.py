@@ -40,3 +40,13 @@ def test_durations_far_apart_land_in_different_buckets():
         meters.of(provider).record(metric, [1e-4, 1e-2, 1, 60], {})
     found = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
     assert [max(metric.data.data_points[0].bucket_counts) for metric in found] == [1, 1, 1]
+
+
+def test_an_unknown_sdk_version_gets_only_public_calls(monkeypatch):
+    monkeypatch.setattr("opentelemetry.sdk.version.__version__", "2.0.0")
+    monkeypatch.setattr(sdk_internals, "_find_series", lambda *args: pytest.fail("private"))
+    reader = InMemoryMetricReader()
+    histogram = MeterProvider([reader], shutdown_on_exit=False).get_meter("t").create_histogram("h")
+    sdk_internals.record_many(histogram, [1.0, 2.0, 3.0], {})
+    (metric,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert (metric.data.data_points[0].count, metric.data.data_points[0].sum) == (3, 6)

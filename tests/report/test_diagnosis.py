@@ -287,7 +287,9 @@ def test_under_five_milliseconds_is_never_a_finding(late, tmp_path):
     def edit(rank, span, attributes):
         for name, value in attributes.items():
             for number in (
-                value["arrayValue"]["values"] if "history" in name and "step" not in name else ()
+                value["arrayValue"]["values"]
+                if "history" in name and not name.endswith(("step", "group", "sequence"))
+                else ()
             ):
                 number["doubleValue"] /= 25
 

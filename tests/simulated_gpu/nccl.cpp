@@ -168,7 +168,7 @@ API ncclResult_t ncclCommSplit(ncclComm_t c, int color, int key, ncclComm_t* par
   }
   return join(part, c->name + "." + std::to_string(turn) + "." + std::to_string(color), size, rank);
 }
-API ncclResult_t ncclCommAbort(ncclComm_t c) { c->aborted = true; return ncclSuccess; }
+API ncclResult_t ncclCommAbort(ncclComm_t c) { if (c) c->aborted = true; return ncclSuccess; }
 API ncclResult_t ncclCommCount(const ncclComm_t c, int* size) { *size = c->size; return ncclSuccess; }
 API ncclResult_t ncclCommUserRank(const ncclComm_t c, int* rank) { *rank = c->rank; return ncclSuccess; }
 API ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { *error = ncclSuccess; return ncclSuccess; }

@@ -23,6 +23,7 @@ from tests.support import programs
 
 SOURCES = Path(__file__).parents[1] / "simulated_gpu"
 DEVICES = 8
+ON_HARDWARE = os.environ.get("TORCH_OTEL_GPU") == "real"
 # From this release on, CI must run the simulator. Older ones may be built for CUDA 12.
 REQUIRED_FROM_TORCH = (2, 14)
 
@@ -43,6 +44,53 @@ def simulated():
         reason = str(error)
     release = tuple(int(part) for part in _torch_build()["__version__"].split(".")[:2])
     return (programs.missing if release >= REQUIRED_FROM_TORCH else pytest.skip)(reason)
+
+
+def for_ranks(ranks=2):
+    """The same, or under `make test-gpu` the variables for this machine's real GPUs."""
+    if not ON_HARDWARE:
+        return simulated()
+    programs.skip_if_quick()
+    count = _real_devices()
+    if not count:
+        pytest.fail("make test-gpu needs an NVIDIA GPU, and torch finds none")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    found = {"CUDA_VISIBLE_DEVICES": visible, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+    if ranks > count:
+        found |= {"NCCL_HOSTID": "host", "NCCL_MULTI_RANK_GPU_ENABLE": 1}
+        if refusal := _refusal_to_share(tuple(found.items())):
+            pytest.skip(f"NCCL won't put two ranks on one GPU here: {refusal}")
+    return found
+
+
+def has_a_device_each(ranks=2):
+    """Ranks that take turns on one GPU slow each other down, so their times prove nothing."""
+    return not ON_HARDWARE or _real_devices() >= ranks
+
+
+only_simulated = pytest.mark.skipif(
+    ON_HARDWARE, reason="it needs the simulator's counters or faults"
+)
+
+
+@functools.cache
+def _real_devices():
+    import torch
+
+    return torch.cuda.device_count()
+
+
+@functools.cache
+def _refusal_to_share(settings):
+    from tests.support.launching import Job
+
+    with tempfile.TemporaryDirectory() as folder, Job(folder) as job:
+        job.ranks("gpu_scenarios.py", "nccl", "bare", "none", launcher=False, **dict(settings))
+        try:
+            job.wait(seconds=90)
+        except (AssertionError, subprocess.TimeoutExpired):
+            return (job.output.strip().splitlines() or ["it hangs"])[-1]
+    return None
 
 
 def variables():

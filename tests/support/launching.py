@@ -122,6 +122,8 @@ class Job:
         shared = world | (TO_FILES if launcher else {}) | settings
         for rank in range(ranks):
             variables = {"RANK": rank, "LOCAL_RANK": rank} | shared
+            if "NCCL_HOSTID" in shared:  # ranks may share a GPU only if they seem to be hosts apart
+                variables["NCCL_HOSTID"] += str(rank)
             if forked:
                 self.fork(JOBS / script, *arguments, instrument=launcher, **variables)
             else:

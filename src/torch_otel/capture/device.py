@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from torch_otel.capture import guard
+from torch_otel.capture.alignment import ClockAlignment
 from torch_otel.capture.guard import guarded
 from torch_otel.model.clock import Clock
 from torch_otel.model.records import Memory, Probed, Reached, Record
@@ -22,8 +23,6 @@ MOST_EVENTS = 65_536
 _READ_EVERY_MARKS = 1024
 _READ_EVERY_S = 1.0
 _MEMORY_EVERY_S = 1.0
-_GREATEST_DRIFT = 2e-4
-"""Between the two clocks, as a ratio. Crystals are good to about 5e-5."""
 _CAPTURE_WAIT_S = 2.0
 
 
@@ -88,9 +87,8 @@ class DeviceClock:
         self._anchor: Event | None = None
         """The last event that was read. Each is measured from the one before, because the driver
         gives milliseconds in 32 bits, which would lose precision over hours."""
-        self._anchor_time = self._offset = 0.0
-        self._awaited_at: tuple[float, float] | None = None
-        """The first mark that the last read found unreached, and when that read began."""
+        self._anchor_time = 0.0
+        self._alignment = ClockAlignment()
         self._unread = 0
         self._read_at = self._memory_read_at = float("-inf")
         self._recording = threading.RLock()  # a signal handler may save a checkpoint
@@ -239,7 +237,7 @@ class DeviceClock:
         while pending and pending[0][1].query():
             host_time, event = pending.popleft()
             if anchor is None:
-                time = host_time - self._offset
+                time = host_time - self._alignment.offset
             else:
                 time += anchor.elapsed_time(event) / 1000
                 free.append(anchor)
@@ -250,24 +248,13 @@ class DeviceClock:
             side_marks.append((host_time, time + anchor.elapsed_time(event) / 1000))
             free.append(event)
         if marks:
-            self._align_clocks(marks)
+            self._alignment.reached(marks)
+        if pending:
+            self._alignment.unreached(pending[0][0], asked_at)
         self._anchor, self._anchor_time = anchor, time
         self._unread, self._read_at = 0, asked_at
-        self._awaited_at = (pending[0][0], asked_at) if pending else None
         if marks or side_marks:
-            self._add(Reached(marks, side_marks, self._offset))
-
-    def _align_clocks(self, marks: list[tuple[float, float]]) -> None:
-        """Take the earliest placement in which no event is passed before it could have been.
-
-        That is after the host recorded it, and after a read that found it unreached. Old evidence
-        counts for a little less each second, so that the placement follows drift either way.
-        """
-        least = max([host_time - time for host_time, time in marks])
-        if self._awaited_at is not None and self._awaited_at[0] == marks[0][0]:
-            least = max(least, self._awaited_at[1] - marks[0][1])
-        age = 0.0 if self._anchor is None else marks[-1][1] - self._anchor_time
-        self._offset = max(least, self._offset - _GREATEST_DRIFT * age)
+            self._add(Reached(marks, side_marks, self._alignment.offset))
 
 
 @contextlib.contextmanager

@@ -90,7 +90,8 @@ class Numbering:
             return True
         with self._choosing:
             driver = self._driver() if self._driver else None
-            same_model = bool(optimizers and not self._counted.isdisjoint(optimizers))
+            drivers_model = self._shared.keys() or self._counted
+            same_model = bool(optimizers and not drivers_model.isdisjoint(optimizers))
             if driver is not None and not (same_model or self._hands_over(driver, candidate)):
                 if candidate.precedence <= driver.precedence:
                     return False

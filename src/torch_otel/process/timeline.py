@@ -60,7 +60,7 @@ class Timeline:
         self._ledger, self._shed = Ledger(), 0
         self._early_items: Counter[str] = Counter()
         """What threads that don't train have added to the step under way."""
-        self._hold = HOLD_S
+        self._hold, self._any_taken = HOLD_S, False
         self._last_duration = 0.0
 
     def add_step(self, record: StepEnded) -> None:
@@ -101,6 +101,7 @@ class Timeline:
         ready = []
         while self.held and (everything or self._is_ready(self.held[0], now, reached)):
             ready.append(self.held.popleft())
+            self._any_taken = True
         return ready
 
     def finished_steps(self, reached: float) -> list[ClosedStep]:
@@ -169,7 +170,7 @@ class Timeline:
             return True
         if _awaits_device(step, reached):
             return False
-        if step.first.provisional and self.held[-1].first.provisional:
+        if self.held[-1].first.provisional and not self._any_taken:
             spell = self.held[-1].end - step.start
             if spell < _PROVISIONAL_SPELL_S and age < _PROVISIONAL_HOLD_S:
                 return False

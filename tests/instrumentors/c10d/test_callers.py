@@ -110,3 +110,19 @@ def test_a_dead_peer_gives_an_error_span_and_the_users_exception(job, tap):
     assert (failed.name, failed["rank"], failed["step.number"]) == ("all_reduce", 0, 5)
     assert job.telemetry.total("pytorch.collective.errors") == 1
     assert f"RuntimeError: {failed.error[:60]}" in job.output
+
+
+def test_a_synchronous_call_whose_wait_never_came_hides_no_later_wait(record, lone_world, tap):
+    class Slow(dist.Work):
+        def __init__(self):
+            super().__init__()
+
+    lone_world()
+    recording, options = record(tap=tap), dist.AllreduceOptions()
+    options.asyncOp = False
+    with torch_otel.step():
+        kept = dist.group.WORLD.allreduce([torch.ones(1)], options)
+        with pytest.raises(RuntimeError, match="timed out"):
+            Slow().wait(timedelta(milliseconds=200))
+    kept.wait()
+    assert recording.finish().steps()[0]["history.waiting"][0] >= 0.2

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import time
 
 import pytest
@@ -313,3 +314,26 @@ def test_a_burst_of_traced_steps_does_not_overflow_the_sdks_queue(record):
     recording = record(trace_every=1)
     mark(5000)
     assert len(recording.finish().named("step")) == 5000
+
+
+@pytest.mark.parametrize("loader", [True, False], ids=["loader", "no_loader"])
+def test_a_loop_with_no_optimizer_has_steps(record, loader):
+    gc.collect()  # earlier tests' optimizers would be waited for
+    recording, model = record(), nn.Linear(4, 1)
+    for batch in batches(4, loader):
+        learn(model, batch)
+        with torch.no_grad():
+            model.weight -= 0.1 * model.weight.grad
+    telemetry = recording.finish()
+    assert telemetry.step_values("step.items.samples") == [2 if loader else None] * 4
+    assert len(telemetry.named("epoch")) == loader
+
+
+def test_an_optimizer_from_before_instrumenting_still_accumulates(record):
+    model, optimizer = parts()
+    recording = record()
+    for index in range(6):
+        learn(model)
+        if index % 3 == 2:
+            optimizer.step()
+    assert recording.finish().step_values("step.number") == [0, 1]

@@ -6,7 +6,7 @@ NVML can block for as long as the driver is wedged, so only a thread that nothin
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import importlib
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -32,7 +32,7 @@ _FAULTY = ("hardware_slowdown", "temperature", "power_brake")
 
 
 def install(probe: Probe) -> None:
-    if not torch.version.cuda or torch.version.hip or not importlib.util.find_spec("pynvml"):
+    if not torch.version.cuda or torch.version.hip:
         return
     stopped = threading.Event()
 
@@ -60,7 +60,10 @@ class Health:
 
     @guarded
     def watch(self, stopped: threading.Event) -> None:
-        nvml = self._nvml = importlib.import_module("pynvml")
+        try:
+            nvml = self._nvml = importlib.import_module("pynvml")
+        except ImportError:
+            return
         try:
             nvml.nvmlInit()
             self._handle = nvml.nvmlDeviceGetHandleByUUID(self._uuid)

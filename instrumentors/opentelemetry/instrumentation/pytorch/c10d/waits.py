@@ -85,6 +85,8 @@ class Waits:
         local = self.local
         if local.batch is not None and launch.issued.request.on_device:
             local.batch.append(launch)
+            if len(local.batch) > _MOST_EXPECTED:  # a block that raises is never ended
+                local.batch = None
         else:
             local.unclaimed = launch, has_future
 

@@ -1,0 +1,308 @@
+"""Every way to wait on a GPU, on two ranks: gpu_scenarios.py BACKEND bare|instrumented [NAME...]
+
+Each scenario is a run of its own that is named after it, and tells what the simulator counted.
+"""
+
+import os
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from gpu_tools import calibrate, compute, counters, tell_counters
+from torch import nn
+from torch.utils.data import DataLoader
+
+import torch_otel
+from torch_otel.capture import device as device_clock
+
+FORWARD, BACKWARD, LATE, STEPS = 0.02, 0.03, 0.04, 6
+SCENARIOS = {}
+
+
+def scenario(**settings):
+    def add(function):
+        SCENARIOS[function.__name__] = function, settings
+        return function
+
+    return add
+
+
+def ones(size=4):
+    return torch.ones(size, device="cuda")
+
+
+class Learner:
+    def __init__(self, forward=FORWARD, backward=BACKWARD):
+        self.forward, self.weight = forward, ones(1).requires_grad_()
+        self.weight.register_hook(lambda _: compute(backward))
+        self.optimizer = torch.optim.SGD([self.weight], lr=0.1)
+
+    def passes(self):
+        compute(self.forward)
+        (self.weight * self.weight).sum().backward()
+
+    def train(self, communicate=lambda: None, steps=STEPS, loader=None):
+        """The host never waits, so it ends many steps ahead of the device."""
+        for _ in loader or DataLoader(torch.ones(steps)):
+            self.passes()
+            communicate()
+            self.optimizer.step()
+
+
+def late(communicate):
+    """Rank 1's stream gets there `LATE` after rank 0's, though its host is as prompt."""
+    communicate()  # which may set up a communicator
+    Learner().train(lambda: (compute(LATE * rank), communicate()))
+
+
+@scenario()
+def synchronous():
+    late(lambda: dist.all_reduce(ones()))
+
+
+@scenario()
+def work_wait():
+    late(lambda: dist.all_reduce(ones(), async_op=True).wait())
+
+
+@scenario()
+def wait_tensor():
+    late(lambda: functional.all_reduce(ones(), "sum", dist.group.WORLD).wait())
+
+
+@scenario()
+def transfer():
+    late(lambda: dist.send(ones(), 0) if rank else dist.recv(ones(), 1))
+
+
+@scenario()
+def batch():
+    def exchange():
+        both = [dist.P2POp(each, ones(), 1 - rank) for each in (dist.isend, dist.irecv)]
+        for work in dist.batch_isend_irecv(both):
+            work.wait()
+
+    late(exchange)
+
+
+@scenario()
+def coalesced():
+    def reduce_two():
+        with dist._coalescing_manager(async_ops=True) as manager:
+            dist.all_reduce(ones())
+            dist.all_reduce(ones(8))
+        manager.wait()
+
+    late(reduce_two)
+
+
+@scenario()
+def side_stream():
+    def reduce_aside(stream=torch.cuda.Stream()):  # noqa: B008
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            dist.all_reduce(ones())
+        torch.cuda.current_stream().wait_stream(stream)
+
+    late(reduce_aside)
+
+
+@scenario()
+def work_wait_on_a_side_stream():
+    def reduce_aside(stream=torch.cuda.Stream()):  # noqa: B008
+        work = dist.all_reduce(ones(), async_op=True)
+        with torch.cuda.stream(stream):
+            work.wait()
+        stream.record_event().wait()
+
+    late(reduce_aside)
+
+
+@scenario()
+def own_compute_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        late(lambda: dist.all_reduce(ones()))
+
+
+@scenario()
+def ddp_buffers():
+    """DDP broadcasts buffers before each forward pass, and waits for that in C++."""
+    network = nn.Linear(4, 4).cuda()
+    network.register_buffer("statistics", ones())
+    model = nn.parallel.DistributedDataParallel(network)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(STEPS):
+        compute(LATE * rank)
+        model(ones()).sum().backward()
+        optimizer.step()
+
+
+@scenario()
+def overlapped():
+    """Rank 1 issues it late, and both have enough to do until it is complete."""
+
+    def hide():
+        compute(LATE / 2 * rank)
+        work = dist.all_reduce(ones(), async_op=True)
+        compute(2 * LATE - LATE / 2 * rank)
+        work.wait()
+
+    Learner().train(hide)
+
+
+@scenario()
+def loader_waits_for_the_device():
+    def copy_that_waits(samples):
+        torch.cuda.synchronize()
+        return samples
+
+    Learner().train(loader=DataLoader(torch.ones(STEPS), collate_fn=copy_that_waits))
+
+
+@scenario()
+def slow_loader():
+    def read(samples):
+        torch.cuda.synchronize()
+        time.sleep(LATE)
+        return samples
+
+    Learner().train(loader=DataLoader(torch.ones(STEPS), collate_fn=read))
+
+
+@scenario(trace_first=0, trace_every=0, device_timing_every=10)
+def every_tenth():
+    def aside(stream=torch.cuda.Stream()):  # noqa: B008
+        dist.broadcast(ones(), 0)
+        with torch.cuda.stream(stream):
+            dist.all_reduce(ones())
+        torch.cuda.synchronize()
+
+    Learner(0.001, 0.002).train(aside, steps=100)
+
+
+@scenario(device_timing_every=0)
+def timing_off():
+    Learner().train(lambda: dist.all_reduce(ones()))
+
+
+@scenario()
+def small_pool():
+    most, device_clock.MOST_EVENTS = device_clock.MOST_EVENTS, 64
+    compute(2)
+    Learner(0, 0).train(lambda: dist.all_reduce(ones()), steps=40)
+    device_clock.MOST_EVENTS = most
+
+
+def capture(work):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return graph
+
+
+def whole_step(learner, tensor=None):
+    learner.passes()
+    if tensor is not None:
+        dist.all_reduce(tensor)
+    learner.optimizer.step()
+
+
+@scenario(stall_timeout=0.6)
+def graph_of_a_step():
+    learner, tensor = Learner(), ones()
+    graph = capture(lambda: whole_step(learner, tensor))
+    for _ in range(30):
+        graph.replay()
+        torch.cuda.synchronize()
+
+
+@scenario()
+def graph_on_one_rank():
+    learner, tensor = Learner(), ones()
+    graph = capture(lambda: whole_step(learner, tensor)) if rank else None
+    for _ in range(STEPS):
+        graph.replay() if graph else whole_step(learner, tensor)
+
+
+@scenario()
+def graph_of_compute():
+    learner = Learner(backward=BACKWARD + LATE * rank)
+    graph = capture(learner.passes)
+    for _ in range(2 * STEPS):
+        graph.replay()
+        dist.all_reduce(ones())
+        learner.optimizer.step()
+
+
+@scenario()
+def capture_on_a_thread():
+    began, trained = threading.Event(), threading.Event()
+
+    def side():
+        torch.cuda.set_device(device)
+        capture(lambda: (began.set(), trained.wait(), compute(0.001)))
+
+    learner = Learner(0, 0)
+    learner.train(steps=2)  # which leaves events to be read
+    thread = threading.Thread(target=side)
+    thread.start()
+    began.wait()
+    for _ in range(2):
+        with torch_otel.step():
+            compute(0.001)
+    torch_otel.flush()
+    trained.set()
+    thread.join()
+
+
+@scenario(stall_timeout=0.6)
+def long_queue():
+    """The host is blocked for much longer than the timeout, while the device works through steps."""
+    Learner(0.1, 0.1).train(lambda: dist.all_reduce(ones()), steps=12)
+    torch.cuda.synchronize()
+
+
+@scenario(stall_timeout=0.5)
+def stalled_stream():
+    Learner(0, 0).train(lambda: dist.all_reduce(ones()), steps=3)
+    compute(2.5)
+    for _ in range(2):
+        dist.all_reduce(ones(), async_op=True).wait()
+    torch.cuda.synchronize()
+
+
+@scenario()
+def gloo_on_the_host():
+    """A GPU job that also talks through Gloo. The device is busy for part of rank 0's wait."""
+    group = dist.new_group(backend="gloo")
+
+    def vote():
+        time.sleep((FORWARD + BACKWARD + LATE) * rank)
+        dist.all_reduce(torch.ones(1), group=group)
+
+    Learner().train(vote)
+
+
+if __name__ == "__main__":
+    backend, how, *chosen = sys.argv[1:]
+    rank = int(os.environ["RANK"])
+    torch.cuda.set_device(device := rank % torch.cuda.device_count())
+    calibrate()
+    dist.init_process_group(backend)
+    dist.all_reduce(ones())
+    for name, (function, settings) in SCENARIOS.items():
+        if chosen and name not in chosen:
+            continue
+        dist.barrier(device_ids=[device])
+        before = counters()
+        if how == "instrumented":
+            torch_otel.instrument(run_id=name, **settings)
+        function()
+        torch.cuda.synchronize()
+        torch_otel.uninstrument()
+        tell_counters(name, before=before)
+    torch.cuda.synchronize()
+    dist.destroy_process_group()

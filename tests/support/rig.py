@@ -1,0 +1,143 @@
+"""The core with no torch, no threads and no waiting: a clock moved by hand, and named threads."""
+
+import contextlib
+
+from opentelemetry.sdk.trace import TracerProvider
+
+from torch_otel.capture import guard
+from torch_otel.capture.communication import Communication
+from torch_otel.capture.graphs import Graphs
+from torch_otel.capture.loop import Loop
+from torch_otel.capture.operations import Operation
+from torch_otel.capture.recorder import Recorder
+from torch_otel.capture.steps import StepMachine
+from torch_otel.capture.threads import Threads
+from torch_otel.model import names, records
+from torch_otel.model.clock import Clock
+from torch_otel.model.identity import Identity
+from torch_otel.model.settings import Settings
+from torch_otel.process.processor import Processor
+from torch_otel.process.spans import SpanWriter
+
+_RESOURCE = TracerProvider(shutdown_on_exit=False).resource
+
+
+class Rig:
+    """One rank. Each action takes the seconds that it is given, on the thread chosen with `on`."""
+
+    def __init__(self, world_size=2, sampler=None, **settings):
+        guard.reset()
+        self.now = 1000.0
+        clock = Clock(lambda: self.now, lambda: int(self.now * 1e9))
+        identity = Identity("attempt", world_size=world_size, agreed=True)
+        self.recorder = Recorder(Settings(**settings), identity, clock)
+        self.threads = Threads(self.recorder)
+        self.communication = Communication(self.recorder, self.threads)
+        self.graphs = Graphs(self.recorder, self.threads, self.communication)
+        self.loop = Loop(self.recorder, self.threads, self.graphs)
+        provider = TracerProvider(sampler, _RESOURCE, shutdown_on_exit=False)
+        self.processor = Processor(self.recorder, SpanWriter(provider, clock))
+        self.world = self.group("0", range(world_size))
+        self.machines = {}
+        self.on("main")
+
+    def on(self, name):
+        if name not in self.machines:
+            thread = records.Thread(len(self.machines) + 1, name, is_main=name == "main")
+            self.machines[name] = StepMachine(
+                thread, self.recorder, self.threads.numbering, self.threads._prefetched
+            )
+        self.threads._local.steps = self.machines[name]
+        return self
+
+    def end_thread(self, name):
+        del self.machines[name]
+        return self.on("main")
+
+    def group(self, name, ranks):
+        return self.communication.new_group(records.Group(name, name, ranks, "gloo"))
+
+    # What a job does
+
+    def spend(self, seconds):
+        self.now += seconds
+        return self
+
+    def fetch(self, loader, seconds=0.01, samples=4, error=None, **options):
+        start = self.loop.begin_fetch()
+        self.spend(seconds).loop.end_fetch(loader, start, error, samples, **options)
+        return self
+
+    @contextlib.contextmanager
+    def phase(self, name, seconds=0.0):
+        began = self.loop.enter(name)
+        self.spend(seconds)
+        yield
+        if began:
+            self.loop.leave(began)
+
+    def backward(self, seconds=0.05, *, reduces=False, waiting=0.0):
+        with self.phase("backward", seconds):
+            if reduces or waiting:
+                self.all_reduce(waiting)
+        return self
+
+    def make(self, *optimizers):
+        for optimizer in optimizers:
+            self.loop.optimizer_made(optimizer)
+        return self
+
+    def update(self, optimizer="main", seconds=0.01):
+        self.loop.enter_optimizer(1)
+        self.spend(seconds).loop.leave_optimizer(1, optimizer)
+        return self
+
+    def train(self, steps=1, optimizer="main", *, reduces=True, waiting=0.0):
+        for _ in range(steps):
+            self.spend(0.03).backward(reduces=reduces, waiting=waiting).update(optimizer)
+        return self
+
+    def issue(self, group=None, *, blocking=True):
+        request = records.Request("all_reduce", 4)
+        return self.communication.issue(request, group or self.world, blocking=blocking)
+
+    def all_reduce(self, seconds=0.0, group=None):
+        issued = self.issue(group)
+        self.spend(seconds).communication.completed(issued)
+        return self
+
+    def begin_save(self):
+        return Operation(self.recorder, self.threads.here(), names.CHECKPOINT_SAVE, {})
+
+    def save(self, seconds):
+        operation = self.begin_save()
+        self.spend(seconds)
+        operation.finish(None)
+        return self
+
+    # What comes out
+
+    def ended_steps(self):
+        """The records that no turn has taken yet."""
+        return [record for record in self.recorder.inbox if type(record) is records.StepEnded]
+
+    def turn(self, after=0.0):
+        self.spend(after).processor.turn()
+        assert not guard.errors
+        return self
+
+    def finish(self):
+        self.processor.exit(None, {})
+        assert not guard.errors
+        return self
+
+    def spans(self, name):
+        return [span for span in self.processor.traces.outbox if span.name == name]
+
+    def column(self, name):
+        spans = self.processor.traces.outbox
+        return [value for span in spans for value in span.attributes.get(names.HISTORY + name, ())]
+
+    def anchors(self):
+        """The sequence number of each step's last collective, by the step's number."""
+        return dict(zip(self.column("step"), self.column("sequence"), strict=True))
