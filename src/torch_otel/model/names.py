@@ -83,6 +83,9 @@ RUN_DURATION = "pytorch.run.duration"
 RUN_ITEMS = "pytorch.run.items."
 RUN_UNMEASURED = "pytorch.run.unmeasured."
 RUN_THROTTLED = "pytorch.run.throttled."
+RUN_GROUPS = "pytorch.run.groups"
+RUN_CALLS = "pytorch.run.calls"
+STEP_OUTLINE = "pytorch.step.outline"
 MEMORY = "pytorch.memory."
 MEMORY_KIND = "pytorch.memory.kind"
 EPOCH_NUMBER = "pytorch.epoch.number"
@@ -115,6 +118,20 @@ FSDP_MODULE = "pytorch.fsdp.module"
 DDP = "pytorch.ddp."
 DDP_CLASS = "pytorch.ddp.class"
 DDP_MODULE = "pytorch.ddp.module_name"
+
+# Layout
+ROLE = "pytorch.collective.group_role"
+ROLES = ("data", "sharded_data", "tensor", "pipeline", "expert", "context")
+SHARING_ROLES = ("tensor", "pipeline", "context")
+"""The members of such a group work on the same samples."""
+SCHEDULE = "pytorch.pipeline.schedule"
+STAGE_COUNT = "pytorch.pipeline.stages"
+MICROBATCH_COUNT = "pytorch.pipeline.microbatches"
+LOCAL_STAGES = "pytorch.pipeline.local_stages"
+STAGE_PARAMETERS = "pytorch.pipeline.parameters"
+STAGE = "pytorch.pipeline.stage"
+MICROBATCH = "pytorch.pipeline.microbatch"
+GRADIENTS = "pytorch.pipeline.gradients"
 
 # Stalls
 STALL_REASON = "pytorch.stall.reason"
