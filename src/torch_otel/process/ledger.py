@@ -46,7 +46,7 @@ class Ledger:
             if work.end > work.start:  # else it was taken back
                 self.phases[work.name].append(span)
         elif work.kind == "wait":
-            self.activities["waiting"].append(_while_in_flight(work))
+            self.activities["waiting"].append(while_in_flight(work))
         elif work.kind == "replay":
             if work.attributes or any(len(call.group.ranks) > 1 for call in work.calls):
                 self.unmeasured = "cuda_graph"
@@ -123,7 +123,7 @@ def overlap(disjoint: Iterable[Span], start: float, end: float) -> float:
     )
 
 
-def _while_in_flight(wait: Work) -> Span:
+def while_in_flight(wait: Work) -> Span:
     """DDP copies gradients out before its wait returns. On the host we know when that began."""
     if wait.calls and all(call.end and not call.request.on_device for call in wait.calls):
         return wait.start, min(max(wait.start, *(call.end for call in wait.calls)), wait.end)

@@ -15,7 +15,7 @@ HOLD_S = 2.0
 """How long finished work waits for what may still belong with it."""
 _PROVISIONAL_SPELL_S = 3.0
 _PROVISIONAL_HOLD_S = 30.0
-_MOST_OPEN = 8192
+_MOST_OPEN = 32_768
 _KEPT_WHEN_SHEDDING = 1024
 _MOST_HELD = 4096
 

@@ -6,10 +6,10 @@ from collections import Counter, deque
 
 from torch_otel.capture import guard
 from torch_otel.capture.recorder import Recorder
-from torch_otel.model import names
+from torch_otel.model import names, outline
 from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Failure, Position, Thread
-from torch_otel.process import attributes, rank_spans
+from torch_otel.process import attributes, outlining, rank_spans
 from torch_otel.process.device_times import DeviceTimes
 from torch_otel.process.figures import Figures
 from torch_otel.process.history import History
@@ -70,6 +70,8 @@ class Traces:
         if scheduled:
             root_id = self._root(names.STEP, number, lane, common)
             lane.parent_id = 0 if failure else root_id
+        if outlined := outlining.outline(step, figures, self._device.place):
+            lane.attributes[names.STEP_OUTLINE] = outline.pack(outlined)
         if figures.on_device:
             for work in step.work:
                 if work.thread is step.thread:

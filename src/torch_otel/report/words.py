@@ -32,6 +32,16 @@ def rank_list(numbers: Collection[int]) -> str:
     return f"rank{'' if len(numbers) == 1 else 's'} {text}"
 
 
+def activity(cause: str) -> str:
+    """One of `names.OWN_TIME`, as a place that time is spent in."""
+    places = {
+        "gc": "garbage collection",
+        "other": "work outside the phases",
+        "graph": "a CUDA graph",
+    }
+    return places.get(cause, cause)
+
+
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 

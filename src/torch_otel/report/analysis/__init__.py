@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable
 from functools import cached_property
+from statistics import median
 
-from torch_otel.report.analysis import alignment
+from torch_otel.model.outline import Outline
+from torch_otel.report.analysis import alignment, outlines, pipeline
+from torch_otel.report.analysis.graph import Graph
+from torch_otel.report.analysis.layout import Layout
+from torch_otel.report.analysis.replay import Replay, Step
 from torch_otel.report.load.run import Row, Run
 from torch_otel.report.load.timelines import Bar
+from torch_otel.report.load.traced_steps import TracedStep
+
+_MOST_REPLAYED_STEPS = 20
+_MOST_REPLAYED_CALLS = 100_000
+"""No further step is replayed once this many calls have been. The first always is."""
 
 
 class Analysis:
@@ -19,6 +31,7 @@ class Analysis:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._numberings = alignment.line_up({n: rank.rows for n, rank in run.ranks.items()})
+        self._replays: dict[frozenset[int], Replay] = {}
 
     @cached_property
     def rows(self) -> dict[int, dict[int, Row]]:
@@ -52,7 +65,95 @@ class Analysis:
                     by_step.setdefault(step, []).append(bar)
         return by_step
 
+    @cached_property
+    def layout(self) -> Layout:
+        sample = dict(next(iter(self._outlines.values()), {}))
+        for step in sorted(self._traced, reverse=True):  # for ranks that no whole step covers
+            for rank in self._traced[step].keys() - sample.keys():
+                if found := outlines.of(self._traced[step][rank], self.rows[rank].get(step)):
+                    sample[rank] = found
+        return Layout(self.run, sample)
+
+    @cached_property
+    def pipeline(self) -> pipeline.Pipeline | None:
+        return pipeline.of(self.run, self.layout, list(self._outlines.values()))
+
+    @cached_property
+    def replay(self) -> Replay | None:
+        """None if no step after the first was traced in full by all of several ranks."""
+        return self.replay_of(self._outlines)
+
+    @property
+    def sound_replay(self) -> Replay | None:
+        """The replay, if it is close enough to the real step to put prices on anything."""
+        return self.replay if self.replay and self.replay.is_sound else None
+
+    def replay_of(self, steps: Iterable[int]) -> Replay | None:
+        """Of those among these steps that can be replayed."""
+        chosen = frozenset(self._graphs.keys() & steps)
+        if chosen and chosen not in self._replays:
+            self._replays[chosen] = Replay([self._graphs[n] for n in sorted(chosen)], self.layout)
+        return self._replays.get(chosen)
+
+    @cached_property
+    def steady_share(self) -> float:
+        """How much of the run's wall time is ordinary steps: not warm-up, checkpoints or evaluation."""
+        rows = max(self.rows.values(), key=len, default={})
+        ordinary = {
+            step: row.period - sum((row.pauses or (0, 0, 0))[1:]) for step, row in rows.items()
+        }
+        if 0 in ordinary:
+            ordinary[0] = min(ordinary[0], median(ordinary.values()))
+        return sum(ordinary.values()) / (sum(row.period for row in rows.values()) or 1.0)
+
+    @cached_property
+    def _traced(self) -> dict[int, dict[int, TracedStep]]:
+        by_step: dict[int, dict[int, TracedStep]] = {}
+        for own, by_rank in self.run.traced_steps.items():
+            for rank, traced in by_rank.items():
+                if traced.end and (step := self._numberings[rank].shared(own)) is not None:
+                    by_step.setdefault(step, {})[rank] = traced
+        return by_step
+
+    @cached_property
+    def _outlines(self) -> dict[int, dict[int, Outline]]:
+        """By step and rank, for the ordinary steps that every rank traced and measured."""
+        ranks, rows, found = self.run.ranks.keys(), self.rows, dict[int, dict[int, Outline]]()
+        if len(ranks) < 2 or self.run.missing_ranks:
+            return found
+        periods = {
+            step: median(rows[rank][step].period for rank in ranks)
+            for step, traced in self._traced.items()
+            if step and all(rank in traced and _is_ordinary(rows[rank].get(step)) for rank in ranks)
+        }
+        longest, calls = 2 * median(periods.values() or [0]), 0
+        for step in sorted((step for step in periods if periods[step] <= longest), reverse=True):
+            made = {rank: outlines.of(self._traced[step][rank], rows[rank][step]) for rank in ranks}
+            whole = {rank: each for rank, each in made.items() if each}
+            if len(whole) == len(ranks) and any(each.calls for each in whole.values()):
+                found[step] = whole
+                calls += sum(len(each.calls) for each in whole.values())
+            if len(found) == _MOST_REPLAYED_STEPS or calls >= _MOST_REPLAYED_CALLS:
+                break
+        return found
+
+    @cached_property
+    def _graphs(self) -> dict[int, Step]:
+        graphs = {}
+        for step, by_rank in self._outlines.items():
+            rows = {rank: self.rows[rank][step] for rank in by_rank}
+            with contextlib.suppress(ValueError):  # its calls don't match up
+                graph = Graph(by_rank, {rank: sum(row.own) for rank, row in rows.items()})
+                graphs[step] = Step(
+                    step, graph, median(row.period for row in rows.values()), graph.run()
+                )
+        return {number: step for number, step in graphs.items() if step.replayed > 0}
+
     def step_number(self, rank: int, own: int) -> int:
         """What to call a rank's step in a finding. One that no peer shares keeps its number."""
         shared = self._numberings[rank].shared(own)
         return own if shared is None else shared
+
+
+def _is_ordinary(row: Row | None) -> bool:
+    return row is not None and not (row.pauses and (row.pauses.checkpoint or row.pauses.evaluation))

@@ -1,17 +1,52 @@
-"""Each rank's traced collectives by kind, with their time split into waiting and transfer."""
+"""Each rank's collectives by kind, with their time split into waiting and transfer."""
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
+from torch_otel.report.analysis import Analysis, replay
 from torch_otel.report.analysis.percentiles import percentiles
 from torch_otel.report.load.run import Calls, Run
 
+Key = tuple[str, str, str, int]
+"""An operation, a group, an origin and a rank."""
 
-def summarize(run: Run) -> list[dict[str, Any]]:
+
+def summarize(analysis: Analysis) -> list[dict[str, Any]]:
+    """Counts, sizes and durations cover every call, except in older folders. The rest are from traces."""
+    run, splits = analysis.run, _splits(analysis.run)
+    rows = {key: _from_spans(key, calls, splits.get(key)) for key, calls in run.calls.items()}
+    seconds = {key: sum(calls.durations) for key, calls in run.calls.items()}
+    transfers = (
+        _transfers(analysis) if any(rank.spans_omitted for rank in run.ranks.values()) else {}
+    )
+    for number, rank in run.ranks.items():
+        for total in map(json.loads, rank.call_totals):
+            key = str(total["operation"]), str(total["group"]), str(total["origin"]), number
+            row = rows.get(key) or _from_spans(key, Calls(count=1), None)
+            rows[key], seconds[key] = row | _from_totals(total), float(total.get("seconds") or 0)
+            if rank.spans_omitted:  # the spans that were kept are the longest, and no fair sample
+                transfer = transfers.get(key[:3]) if total.get("timed") else None
+                waiting = (
+                    None if transfer is None else max(seconds[key] / total["timed"] - transfer, 0)
+                )
+                rows[key] |= {"waiting": waiting, "transfer": transfer, "bus_bandwidth": None}
+    totals: dict[tuple[str, ...], float] = defaultdict(float)
+    for key in rows:
+        totals[key[:3]] += seconds[key]
+    roles = analysis.layout.roles
+    return [
+        rows[key] | {"role": roles[key[1]].name if key[1] in roles else None}
+        for key in sorted(rows, key=lambda key: (-totals[key[:3]], key))
+    ]
+
+
+def _splits(run: Run) -> dict[Key, list[float]]:
     """The last rank to arrive waits for nobody, so its duration is the transfer."""
-    splits: dict[tuple[str, str, str, int], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
+    splits: dict[Key, list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
     for (group, _), entries in run.matched.items():
         timed = [entry for entry in entries if entry[2] >= 0]
         if len(timed) >= max(2, len(run.members[group])):
@@ -21,16 +56,21 @@ def summarize(run: Run) -> list[dict[str, Any]]:
                 split[0] += 1
                 split[1] += seconds - transfer
                 split[2] += transfer
-    totals: dict[tuple[str, ...], float] = defaultdict(float)
-    for key, calls in run.calls.items():
-        totals[key[:3]] += sum(calls.durations)
-    ordered = sorted(run.calls, key=lambda key: (-totals[key[:3]], key))
-    return [_collective(key, run.calls[key], splits.get(key)) for key in ordered]
+    return splits
 
 
-def _collective(
-    key: tuple[str, str, str, int], calls: Calls, split: list[float] | None
-) -> dict[str, Any]:
+def _transfers(analysis: Analysis) -> dict[tuple[str, ...], float]:
+    """The same from the replay, which has every call of its steps."""
+    found: dict[tuple[str, ...], list[float]] = defaultdict(list)
+    for step in analysis.replay.steps if analysis.replay else ():
+        for index, request in replay.requests(step.graph):
+            found[request.operation, request.group, request.origin].append(
+                step.graph.seconds[index]
+            )
+    return {key: fmean(seconds) for key, seconds in found.items()}
+
+
+def _from_spans(key: Key, calls: Calls, split: list[float] | None) -> dict[str, Any]:
     return {
         **dict(zip(("operation", "group", "origin", "rank"), key, strict=True)),
         "calls": calls.count,
@@ -40,4 +80,18 @@ def _collective(
         "waiting": split[1] / split[0] if split else None,
         "transfer": split[2] / split[0] if split else None,
         "bus_bandwidth": percentiles(calls.bandwidths)["p50"],
+        "every_call": False,
+    }
+
+
+def _from_totals(total: dict[str, Any]) -> dict[str, Any]:
+    calls = int(total["calls"])
+    return {
+        "calls": calls,
+        "errors": int(total.get("errors") or 0),
+        "mean_size": float(total["size"]) / max(calls, 1),
+        "duration": {
+            p: None if total.get(p) is None else float(total[p]) for p in ("p50", "p95", "p99")
+        },
+        "every_call": True,
     }

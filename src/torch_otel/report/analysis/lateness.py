@@ -23,18 +23,32 @@ class Lateness(NamedTuple):
     period: float
     peer: int
     """The typical other member."""
+    members: list[int]
 
 
 def groups(analysis: Analysis) -> Iterator[list[int]]:
-    """Only ranks that communicate in their steps can hold each other up."""
-    run = analysis.run
-    memberships = {frozenset(run.members[group]) for group in run.step_groups} or {
-        frozenset(run.ranks)
-    }
+    """Ranks that can be compared: they do the same work, and communicate in their steps."""
+    run, layout = analysis.run, analysis.layout
+    memberships = {frozenset(run.members[group]) for group in run.step_groups}
+    if (
+        layout.stages or not memberships
+    ):  # a stage's replicas are all held together by the pipelines
+        memberships = {frozenset(run.ranks)}
     for members in memberships:
-        measured = sorted(r for r in members if analysis.rows.get(r))
-        if len(measured) > 1:
-            yield measured
+        by_work = defaultdict(list)
+        for rank in sorted(members):
+            if analysis.rows.get(rank):
+                by_work[layout.work_of(rank)].append(rank)
+        yield from (peers for peers in by_work.values() if len(peers) > 1)
+
+
+def lead(analysis: Analysis, rank: int, late: Lateness, fixed: set[int]) -> float:
+    """How much of a rank's excess would go if the `fixed` ranks were typical: the next slowest is left."""
+    own = sum(analysis.rows[rank][late.step].own)
+    others = (
+        analysis.rows[member].get(late.step) for member in late.members if member not in fixed
+    )
+    return max(min([late.excess, *(own - sum(row.own) for row in others if row)]), 0.0)
 
 
 def by_rank(analysis: Analysis, members: list[int]) -> dict[int, list[Lateness]]:
@@ -52,5 +66,5 @@ def by_rank(analysis: Analysis, members: list[int]) -> dict[int, list[Lateness]]
         middles = (len(ordered) - 2) // 2, (len(ordered) - 1) // 2  # of the others
         for place, (own, rank) in enumerate(ordered):
             (low, peer), (high, _) = (ordered[middle + (place <= middle)] for middle in middles)
-            series[rank].append(Lateness(step, own - (low + high) / 2, period, peer))
+            series[rank].append(Lateness(step, own - (low + high) / 2, period, peer, members))
     return series

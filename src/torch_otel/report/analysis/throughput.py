@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Any
 
@@ -10,24 +10,32 @@ from torch_otel.model import names
 from torch_otel.report.load.run import Rank, Run
 
 
-def summarize(run: Run) -> dict[str, Any]:
-    """By unit, the sum of the ranks' rates, and the same over whole epochs."""
+def summarize(run: Run, replicas: list[set[int]]) -> dict[str, Any]:
+    """By unit, the job's rate, and the same over whole epochs.
+
+    The ranks of a replica work on the same samples. Some may not load them, so it counts its highest.
+    """
     rates: dict[str, float] = defaultdict(float)
+    counting: Counter[str] = Counter()
     estimated: set[str] = set()
-    for rank in run.ranks.values():
-        if rank.totals is not None:
-            items, seconds = rank.totals.items, rank.totals.seconds
-        else:
-            items, seconds = _typical_step(rank)
-            estimated.update(items)
-        if seconds > 0:
-            for unit, count in items.items():
-                rates[unit] += count / seconds
+    for replica in replicas:
+        highest: dict[str, float] = {}
+        for rank in map(run.ranks.__getitem__, replica):
+            if rank.totals is not None:
+                items, seconds = rank.totals.items, rank.totals.seconds
+            else:
+                items, seconds = _typical_step(rank)
+                estimated.update(items)
+            for unit, count in items.items() if seconds > 0 else ():
+                highest[unit] = max(highest.get(unit, 0.0), count / seconds)
+        for unit, rate in highest.items():
+            rates[unit] += rate
+            counting[unit] += 1
     return {
         unit: {
             "per_second": rate,
             "estimated": unit in estimated,
-            "epoch_per_second": fmean(run.epochs[unit]) * len(run.ranks)
+            "epoch_per_second": fmean(run.epochs[unit]) * counting[unit]
             if run.epochs.get(unit)
             else None,
         }

@@ -8,7 +8,7 @@ from sys import intern
 from typing import Any
 
 from torch_otel.model import names, ranks
-from torch_otel.report.load import otlp
+from torch_otel.report.load import otlp, replay_intake
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.run import (
     TRANSFERS,
@@ -47,6 +47,7 @@ def add(run: Run, span: Span) -> None:
             run.phases[number, step, span.name] += span.seconds
             run.timelines.add(step, number, span)
             rank.went_on_at = max(rank.went_on_at, span.start)
+            replay_intake.add_phase(run, span, number, step)
     elif found.get(names.STEP_PHASE) != span.name:  # a third party's phase may have any name
         _add_other(run, span, number, rank, step)
 
@@ -60,6 +61,8 @@ def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -
     calls.count += 1
     calls.size += size
     run.members[group].add(number)
+    if names.MESH_DIMENSION in found:
+        run.mesh_dimensions[group] = str(found[names.MESH_DIMENSION])
     seconds = -1.0
     if span.error is not None:
         calls.errors += 1
@@ -79,6 +82,7 @@ def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -
         detail = f"{size:,} B, group {group}"
         if training:
             run.step_groups.add(group)
+            replay_intake.add_call(run, span, number, step, timed=seconds >= 0)
         else:
             detail += f", on the thread {found[names.THREAD_NAME]}"
         run.timelines.add(step, number, span, detail)
@@ -108,6 +112,11 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
         rank.host = str(found.get(names.HOST, "")) or rank.host
     if names.HISTORY + "step" in found:
         _add_history(rank, found)
+    if names.RUN_GROUPS in found:
+        replay_intake.add_groups(run, found[names.RUN_GROUPS])
+    rank.spans_omitted += int(found.get(names.SPANS_OMITTED, 0))
+    if names.RUN_CALLS in found and span.end >= rank.call_totals_at:
+        rank.call_totals, rank.call_totals_at = found[names.RUN_CALLS], span.end
     if names.RUN_DURATION in found:
         _add_totals(rank, span)
     if span.name == names.STALL:
@@ -172,6 +181,7 @@ def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
         rank.went_on_at = max(rank.went_on_at, span.end)
         if not found.get(names.STEP_JOINED):
             rank.traced[step] = span.seconds
+            replay_intake.add_lane(run, span, number, step)
             rank.items.update(_prefixed(found, names.STEP_ITEMS))
             if rank.first_traced is None or span.start < rank.first_traced.start:
                 rank.first_traced = span

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch_otel.model import names
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.timelines import Timelines
+from torch_otel.report.load.traced_steps import TracedSteps
 
 TRANSFERS = names.TRANSFERS
 
@@ -97,6 +98,24 @@ class Stall:
         return None if doing is None else str(doing)
 
 
+class Stage(NamedTuple):
+    """A rank's part in a pipeline, as its schedule gave it."""
+
+    schedule: str
+    stages: int
+    microbatches: int
+    local: list[int]
+    parameters: int
+
+    @property
+    def first_stage(self) -> int:
+        return min(self.local)
+
+    @property
+    def has_last_stage(self) -> bool:
+        return self.stages - 1 in self.local
+
+
 @dataclass
 class Rank:
     """What one rank said of itself. Step numbers are its own, and may differ from its peers'."""
@@ -116,6 +135,11 @@ class Rank:
     """By reason, how many of its steps have no row."""
     throttled: dict[str, float] = field(default_factory=dict)
     """By reason, the share of readings in which its GPU's clocks were held down."""
+    call_totals: list[str] = field(default_factory=list)
+    """The latest `pytorch.run.calls`. Empty in older folders."""
+    call_totals_at: int = 0
+    spans_omitted: int = 0
+    pipeline: Stage | None = None
     stall: Stall | None = None
     failed_call: Span | None = None
     """The last collective that failed on its training thread."""
@@ -164,11 +188,17 @@ class Run:
         )
         """By group and sequence: each rank's signature, duration (or -1) and origin."""
         self.members: dict[str, set[int]] = defaultdict(set)
+        self.roles: dict[str, tuple[str, str]] = {}
+        """By group, its role and the library that gave it."""
+        self.mesh_dimensions: dict[str, str] = {}
+        self.described: set[str] = set()
+        """The descriptions of groups that have been read. Every lane repeats them."""
         self.step_groups: set[str] = set()
         """The groups that training threads use inside steps."""
         self.phases: dict[tuple[int, int, str], float] = defaultdict(float)
         """Traced time by rank, step and phase."""
         self.timelines = Timelines()
+        self.traced_steps = TracedSteps()
         self.epochs: dict[str, list[float]] = defaultdict(list)
         self.named: dict[str, list[Span]] = defaultdict(list)
         self.pipelines: set[tuple[str, str | None]] = set()

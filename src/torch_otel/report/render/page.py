@@ -27,6 +27,8 @@ def render(report: Json, analysis: Analysis) -> str:
         .get_template("page.html")
         .render(
             report=report,
+            entries=tables.entries(report),
+            layout_lines=tables.layout_lines(report),
             facts=_facts(report, analysis.run),
             healthy=report["verdict"] == verdict.HEALTHY,
             step=step,

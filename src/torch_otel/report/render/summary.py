@@ -6,9 +6,11 @@ import dataclasses
 from typing import Any
 
 from torch_otel.report import rules
-from torch_otel.report.analysis import Analysis, collectives, plan, step_time, throughput
+from torch_otel.report.analysis import Analysis, collectives, gains, plan, step_time, throughput
+from torch_otel.report.analysis.replay import Replay
 from torch_otel.report.load.attempts import Loaded
 from torch_otel.report.rules import verdict
+from torch_otel.report.rules.bottleneck import Bottleneck
 from torch_otel.report.rules.finding import Finding
 
 Json = dict[str, Any]
@@ -17,20 +19,27 @@ Json = dict[str, Any]
 def summarize(analysis: Analysis, loaded: Loaded) -> Json:
     run = loaded.run
     findings, planned = rules.diagnose(analysis), plan.summarize(run)
+    bottlenecks, layout = rules.bottlenecks(analysis, findings), analysis.layout
+    lead = _lead(findings, bottlenecks, planned)
     return {
         "run_id": run.run_id,
         "attempt_id": run.attempt_id,
         "world_size": run.world_size,
         "steps": analysis.steps,
         "spans": run.spans,
-        "verdict": _lead(findings, planned) or verdict.without_findings(analysis, loaded),
+        "verdict": lead or verdict.without_findings(analysis, loaded),
         "findings": [_flat(finding) for finding in findings],
+        "bottlenecks": [dataclasses.asdict(each) for each in bottlenecks],
+        "layout": layout.sizes,
+        "groups": layout.summarize_groups(),
+        "pipeline": analysis.pipeline._asdict() if analysis.pipeline else None,
+        "replay": _replay(analysis.replay) if analysis.replay else None,
         "missing_ranks": run.missing_ranks,
         "other_runs": loaded.others,
         "notes": verdict.notes(analysis, loaded),
-        "ranks": step_time.summarize(run),
-        "throughput": throughput.summarize(run),
-        "collectives": collectives.summarize(run),
+        "ranks": [r | {"stage": layout.stages.get(r["rank"])} for r in step_time.summarize(run)],
+        "throughput": throughput.summarize(run, layout.replicas()),
+        "collectives": collectives.summarize(analysis),
         "torchrec": planned,
     }
 
@@ -41,7 +50,28 @@ def _flat(finding: Finding) -> Json:
     return {**fields, **details}
 
 
-def _lead(findings: list[Finding], planned: Json | None) -> str | None:
+def _replay(replay: Replay) -> Json:
+    sound = replay.is_sound
+    return {
+        "steps": len(replay.steps),
+        "actual": replay.actual,
+        "replayed": replay.replayed,
+        "error": replay.error,
+        "ideal": replay.ideal if sound else None,
+        "lost": 1 - replay.ideal / replay.replayed if sound else None,
+        "gains": gains.summarize(replay) if sound else None,
+    }
+
+
+def _lead(
+    findings: list[Finding], bottlenecks: list[Bottleneck], planned: Json | None
+) -> str | None:
+    """A fault leads, unless it is only a straggler that costs less than a bottleneck does."""
+    if bottlenecks and all(
+        each.kind == "straggler" and (each.details["share"] or 0) < bottlenecks[0].share
+        for each in findings
+    ):
+        return bottlenecks[0].summary
     if findings:
         return findings[0].summary
     if planned and planned["failure"]:

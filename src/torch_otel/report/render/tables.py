@@ -37,6 +37,36 @@ def shown_ranks(report: Json, most: int = MOST_RANKS) -> list[int]:
     )
 
 
+def entries(report: Json) -> list[Json]:
+    """The findings and the bottlenecks in one shape, with the verdict's first."""
+    bottlenecks = [{**each, "kind": "bottleneck", "stacks": {}} for each in report["bottlenecks"]]
+    return sorted(
+        [*report["findings"], *bottlenecks], key=lambda each: each["summary"] != report["verdict"]
+    )
+
+
+def layout_lines(report: Json) -> list[str]:
+    lines, layout, pipeline, replay = [], report["layout"], report["pipeline"], report["replay"]
+    if any(size > 1 for name, size in layout.items() if name != "data"):
+        sizes = ", ".join(f"{name} {size}" for name, size in layout.items() if size > 1)
+        inferred = any(group["inferred"] for group in report["groups"])
+        lines.append(f"Layout: {sizes}{' (inferred from the traffic)' if inferred else ''}.")
+    if pipeline and pipeline["bubble"] is not None:
+        shape = f"{pipeline['stages']} stages and {pipeline['microbatches'] or 'an unknown number of'} microbatches"
+        theory = pipeline["theoretical_bubble"]
+        lines.append(
+            f"Pipeline: {pipeline['schedule'] or 'an unknown schedule'} with {shape}. The bubble is "
+            f"{pipeline['bubble']:.0%}"
+            + ("." if theory is None else f", and in theory {theory:.0%}.")
+        )
+    if replay and replay["ideal"] is not None:
+        lines.append(
+            f"Replay: a step takes {words.seconds(replay['actual'])} and replays within "
+            f"{abs(replay['error']):.1%}. With even work it would take {words.seconds(replay['ideal'])}."
+        )
+    return lines
+
+
 def step_time(report: Json) -> Table:
     shown = shown_ranks(report)
     phases = [rank["phases"] for rank in report["ranks"]]
@@ -77,9 +107,9 @@ def throughput(report: Json) -> Table:
     footer = "From the first step's start to the last one's end, with warm-up and every pause."
     if any(unit["estimated"] for unit in report["throughput"].values()):
         footer += " Items are estimated from traced steps."
-    footer += " Ranks that share a batch (tensor or pipeline parallel) each count it."
+    footer += " Ranks that share a batch count it once."
     return Table(
-        "Throughput, summed over ranks",
+        "Throughput",
         ["items", "over the run", "over epochs"],
         rows,
         1,
@@ -88,11 +118,16 @@ def throughput(report: Json) -> Table:
 
 
 def collectives(report: Json) -> Table:
-    shown = shown_ranks(report, 8)
+    shown, groups = (
+        shown_ranks(report, 8),
+        {each["group"]: _group(each) for each in report["groups"]},
+    )
     calls = [call for call in report["collectives"] if call["rank"] in shown][:_MOST_CALL_ROWS]
     rows = [
         [
-            *(str(call[name]) for name in ("operation", "group", "origin", "rank")),
+            call["operation"],
+            groups.get(call["group"], call["group"]),
+            *(str(call[name]) for name in ("origin", "rank")),
             f"{call['calls']}" + (f" ({call['errors']} failed)" if call["errors"] else ""),
             words.size(call["mean_size"]),
             *(words.seconds(call["duration"][p]) for p in ("p50", "p95", "p99")),
@@ -103,10 +138,23 @@ def collectives(report: Json) -> Table:
         for call in calls
     ]
     header = ["operation", "group", "origin", "rank", "calls", "size", "p50", "p95", "p99"]
-    footer = "Traced calls only. Waiting is for the last rank to arrive, and transfer is the rest (means)."
+    footer = "" if all(call["every_call"] for call in calls) else "Traced calls only. "
+    footer += "Waiting is for the last rank to arrive, and transfer is the rest (means)."
+    if any("?" in row[1] for row in rows):
+        footer += " A role with ? is inferred from the traffic."
     footer += _left_out(len(report["collectives"]), len(calls), "rows")
     header += ["waiting", "transfer", "bus bandwidth"]
     return Table("Collectives", header, rows, 3, footer, key_columns=4)
+
+
+def _group(group: Json) -> str:
+    role = (group["role"] or f"unknown ({group['group']})").replace("_", " ")
+    members = (
+        group["ranks"]
+        if len(group["ranks"]) <= 24
+        else f"{group['ranks'][:20].rpartition(',')[0]},..."
+    )
+    return f"{role}{'?' if group['inferred'] else ''} {members}"
 
 
 def plan_lines(plan: Json) -> list[str]:
@@ -135,6 +183,8 @@ def plan_memory(plan: Json) -> Table:
             words.size(rank["capacity"]),
             f"{rank['estimated'] / rank['capacity']:.1%}" if rank["capacity"] else "-",
             words.size(rank["used"]),
+            words.seconds(rank["estimated_time"]),
+            words.seconds(rank["measured_time"]),
         ]
         for rank in sorted(fullest, key=lambda rank: rank["rank"])
     ]
@@ -143,8 +193,19 @@ def plan_memory(plan: Json) -> Table:
         if plan["tier"] == "ddr"
         else "the device's peak allocation"
     )
-    footer = f"Used is {used}." + _left_out(len(plan["ranks"]), len(rows), "ranks")
-    header = ["rank", "estimated", "capacity", "of capacity", "used"]
+    footer = (
+        f"Used is {used}. Planned time is for the tables, and measured time is all of forward and backward."
+        + _left_out(len(plan["ranks"]), len(rows), "ranks")
+    )
+    header = [
+        "rank",
+        "estimated",
+        "capacity",
+        "of capacity",
+        "used",
+        "planned time",
+        "measured time",
+    ]
     return Table(f"{plan['tier'].upper()} by rank", header, rows, 1, footer)
 
 

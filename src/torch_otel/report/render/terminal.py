@@ -47,7 +47,7 @@ def render(report: Json, terminal: Console | None = None) -> str:
 
 
 def _blocks(report: Json, width: int | None) -> Iterator[Text | rich.table.Table]:
-    findings = report["findings"]
+    findings = tables.entries(report)
     if not findings:
         yield from (_text(report["verdict"], "bold"), Text())
     for finding in findings[:_MOST_FINDINGS]:
@@ -57,7 +57,7 @@ def _blocks(report: Json, width: int | None) -> Iterator[Text | rich.table.Table
     yield _text(
         f"Run {report['run_id']}: world size {report['world_size']}, {report['steps']} steps."
     )
-    yield from map(_text, report["notes"])
+    yield from map(_text, (*tables.layout_lines(report), *report["notes"]))
     for table in (tables.step_time(report), tables.throughput(report), tables.collectives(report)):
         yield from _table(table, width)
     if plan := report["torchrec"]:

@@ -9,11 +9,15 @@ from torch_otel.report.rules import (
     exceptions,
     exit_codes,
     hangs,
+    imbalance,
     last_resort,
     mismatches,
+    pipeline_bubble,
+    stage_imbalance,
     stragglers,
     vanished,
 )
+from torch_otel.report.rules.bottleneck import Bottleneck
 from torch_otel.report.rules.finding import Finding
 
 Rule = Callable[[Analysis], list[Finding]]
@@ -29,6 +33,20 @@ WHY_IT_STOPPED: tuple[tuple[Rule, ...], ...] = (
 
 WHY_IT_IS_SLOW: tuple[Rule, ...] = (stragglers.find,)
 """All of these are reported."""
+
+BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
+    stage_imbalance.find,
+    pipeline_bubble.find,
+    imbalance.find,
+)
+"""What slows the whole job. Each is given the stragglers, so that it doesn't count their delay again."""
+
+
+def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]:
+    """The costliest comes first."""
+    slow = [rank for each in findings if each.kind == "straggler" for rank in each.ranks]
+    found = [each for rule in BOTTLENECKS for each in rule(analysis, slow)]
+    return sorted(found, key=lambda each: -each.share)
 
 
 def diagnose(analysis: Analysis) -> list[Finding]:

@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis, step_time, throttling
+from torch_otel.report.analysis import Analysis, lateness, step_time, throttling
 from torch_otel.report.analysis.lateness import Lateness
 from torch_otel.report.rules import thresholds
 from torch_otel.report.rules.finding import Finding, hosts, who
@@ -20,7 +20,6 @@ _ADVICE = {
     "gc": "Collect on all ranks at the same step, or call gc.freeze() after set-up.",
     "other": "Look at what only this rank does between phases: logging, metrics, copies to the host.",
 }
-_PLACES = {"gc": "garbage collection", "other": "work outside the phases", "graph": "a CUDA graph"}
 
 
 def is_late(step: Lateness) -> bool:
@@ -58,12 +57,11 @@ class Delay:
         self.cause = names.OWN_TIME[index]
         """Where it is furthest behind its peers. `explained` is by how much."""
 
-    def finding(self) -> Finding:
+    def finding(self, all_slow: set[int]) -> Finding:
         run, late, compared = self._analysis.run, self.late, self._compared
-        share = self.excess / median(each.period for each in late)
+        share = self._gain({self._rank})
         when, whole = "a step", "step time"
         if self.recurring:
-            share = sum(each.excess for each in late) / sum(each.period for each in compared)
             when = f"in {len(late)} of {len(compared)} steps"
         elif not self.throughout:
             whole = "those steps' time"
@@ -71,7 +69,7 @@ class Delay:
             when += f" from step {late[0].step} " + (
                 "on" if ongoing else f"to step {late[-1].step}"
             )
-        place, index = _PLACES.get(self.cause, self.cause), names.OWN_TIME.index(self.cause)
+        place, index = words.activity(self.cause), names.OWN_TIME.index(self.cause)
         own, peers = (
             words.seconds(median(row.own[index] for row in rows))
             for rows in (self._own, self._peers)
@@ -82,13 +80,15 @@ class Delay:
             hosts(run, [self._rank]),
             self.cause,
             f"{who(run, [self._rank])} is a straggler: it loses {words.seconds(self.excess)} {when}, "
-            f"mainly in {place}, which costs {share:.0%} of {whole}.",
+            f"mainly in {place}"
+            + ("." if share is None else f", which costs {share:.0%} of {whole}."),
             _ADVICE[self.cause],
             [
                 f"It spends {own} in {place}, where a typical peer spends {peers}.",
                 f"It was late in {sum(map(is_late, late))} of the {len(compared)} steps compared.",
                 self._waiting(),
                 *self._throttling(),
+                *self._about_price(share, all_slow),
             ],
             self._typical_step(),
             details={
@@ -98,6 +98,53 @@ class Delay:
                 "first_step": late[0].step,
             },
         )
+
+    def _gain(self, fixed: set[int]) -> float | None:
+        """The share of the late steps that fixing these ranks would win, or of all if it is recurring."""
+        analysis, late = self._analysis, self.late
+        replay = analysis.replay_of(each.step for each in late)
+        if replay and replay.is_sound:
+            share = replay.gain_without(fixed)
+        elif analysis.layout.stages:
+            return None  # only a replay can tell what hides in a pipeline's bubble
+        else:
+            share = median(
+                lateness.lead(analysis, self._rank, each, fixed) / each.period for each in late
+            )
+        return share * self._late_part
+
+    @property
+    def _late_part(self) -> float:
+        late, compared = (
+            sum(each.period for each in steps) for steps in (self.late, self._compared)
+        )
+        return late / compared if self.recurring else 1.0
+
+    def _about_price(self, share: float | None, all_slow: set[int]) -> list[str]:
+        lines, layout = [], self._analysis.layout
+        if (stage := layout.stages.get(self._rank)) is not None:
+            alone = len(layout.ranks_of(stage)) == 1
+            peers = (
+                "the stages with as many parameters"
+                if alone
+                else f"the other ranks of stage {stage}"
+            )
+            lines.append(f"Its peers are {peers}.")
+        if share is None:
+            return [
+                *lines,
+                "No sound replay covers those steps, so what it costs the job is unknown.",
+            ]
+        in_full = self.excess / median(each.period for each in self.late) * self._late_part
+        if share < thresholds.HIDDEN_SHARE * in_full:
+            lines.append(
+                "Most of its delay hides behind something slower, so fixing it alone wins little."
+            )
+            if len(all_slow) > 1 and (together := self._gain(all_slow)):
+                lines.append(
+                    f"Fixing {words.rank_list(all_slow)} together would win {together:.0%}."
+                )
+        return lines
 
     def _waiting(self) -> str:
         """In an older folder, waiting between steps is known only by its upper bound."""

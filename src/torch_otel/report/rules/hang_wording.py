@@ -89,5 +89,5 @@ def _aborted_by_nccl(run: Run, stalls: dict[int, Stall]) -> list[int]:
     return [n for n in held if run.ranks[n].exit_code == failures.ABORTED]
 
 
-def name_of(call: Waiting) -> str:
-    return f"{call.operation} (group {call.group}, sequence {call.sequence})"
+def name_of(analysis: Analysis, call: Waiting) -> str:
+    return f"{call.operation} (sequence {call.sequence} of {analysis.layout.name(call.group)})"

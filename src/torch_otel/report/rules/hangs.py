@@ -57,7 +57,7 @@ def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadloc
             held = [rank for rank, other in waiting.items() if other == call]
             evidence.append(
                 f"{words.sentence(words.rank_list(held))} waited in turn for "
-                f"{words.rank_list(ranks)} in {name_of(call)}."
+                f"{words.rank_list(ranks)} in {name_of(analysis, call)}."
             )
     if silent := origins - stacks_of(run, origins, stalls).keys():
         evidence.append(f"No stall came from {words.rank_list(silent)}: busy, frozen or gone.")
@@ -66,7 +66,7 @@ def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadloc
         advice = "These ranks wait for each other. Issue collectives in one order on every rank."
     elif silent == origins:
         advice = "Check that the process and its host are alive, and take its stack with py-spy."
-    summary = f"{who(run, origins)} never arrived at {name_of(missed)}"
+    summary = f"{who(run, origins)} never arrived at {name_of(analysis, missed)}"
     if _are_computing(origins, stalls):
         summary += " because the GPU is stuck in earlier work"
         return _stuck_device(analysis, origins, summary, evidence, stalls, missed)
@@ -103,12 +103,12 @@ def _not_completed(
     if call.device and any(n in stalls and stalls[n].device in ("graph", None) for n in members):
         in_graph = any(n in stalls and stalls[n].device == "graph" for n in members)
         where = "a CUDA graph's replay that holds" if in_graph else "work on the device that holds"
-        summary = f"{who(analysis.run, members)} stopped in {where} {name_of(call)}"
+        summary = f"{who(analysis.run, members)} stopped in {where} {name_of(analysis, call)}"
         advice = (
             "We can't see whose stream got there, so a stuck GPU and a dead link are both possible."
         )
         return describe(analysis, members, "unknown", summary, advice, [], stalls, call)
-    summary = f"{who(analysis.run, members)} all arrived at {name_of(call)}, and it never completed"
+    summary = f"{who(analysis.run, members)} all arrived at {name_of(analysis, call)}, and it never completed"
     advice = "No rank is late, so look at the network between them, and at the backend's own log."
     return describe(analysis, members, "not_completed", summary, advice, [], stalls, call)
 
@@ -131,7 +131,7 @@ def _stuck_elsewhere(analysis: Analysis, stalls: dict[int, Stall]) -> Finding:
             sequence = min(issued.values()) + 1
             known = run.matched.get((group, sequence))
             call = Waiting(known[0][1].operation if known else "operation", group, sequence, None)
-            summary = f"{who(run, behind)} never issued {name_of(call)}"
+            summary = f"{who(run, behind)} never issued {name_of(analysis, call)}"
             return describe(
                 analysis, behind, "not_arrived", summary, "Read the stack below.", [], stalls, call
             )

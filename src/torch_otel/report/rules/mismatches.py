@@ -36,7 +36,7 @@ def _describe(analysis: Analysis, group: str, sequence: int) -> Finding:
     undecided = support[usual] == support[runner_up]
     odd = sorted(set().union(*(r for s, r in sides.items() if undecided or s != usual)))
     cause = next(f for f in Signature._fields if getattr(usual, f) != getattr(runner_up, f))
-    where = f"at sequence {sequence} of group {group}"
+    where = f"at sequence {sequence} of {analysis.layout.name(group)}"
     summary = (
         f"{who(run, odd)} disagree {where}: {_name(runner_up)} against {_name(usual)}."
         if undecided

@@ -6,7 +6,7 @@ from statistics import median
 
 from torch_otel.report.analysis import Analysis, lateness
 from torch_otel.report.analysis.lateness import Lateness
-from torch_otel.report.rules import thresholds
+from torch_otel.report.rules import planned_delay, thresholds
 from torch_otel.report.rules.delay import Delay, is_late
 from torch_otel.report.rules.finding import Finding
 
@@ -23,7 +23,8 @@ def find(analysis: Analysis) -> list[Finding]:
                 if _is_a_fault(delay) and (rank not in worst or delay.cost > worst[rank].cost):
                     worst[rank] = delay
     costliest = sorted(worst.values(), key=lambda delay: delay.cost, reverse=True)
-    return [delay.finding() for delay in costliest[: thresholds.MOST_STRAGGLERS]]
+    findings = [delay.finding(set(worst)) for delay in costliest[: thresholds.MOST_STRAGGLERS]]
+    return [planned_delay.explain(analysis, finding) for finding in findings]
 
 
 def _steady_stretch(series: list[Lateness]) -> list[Lateness]:
@@ -49,7 +50,16 @@ def _steady_stretch(series: list[Lateness]) -> list[Lateness]:
     lasting = len(stretch) >= min(
         thresholds.LASTING_RUN_SHARE * len(series), thresholds.LASTING_STEPS
     )
-    return stretch if convincing and (ongoing or lasting) else []
+    return (
+        stretch if convincing and (ongoing or lasting) and not _is_luck(series, best_score) else []
+    )
+
+
+def _is_luck(series: list[Lateness], score: float) -> bool:
+    """Where work varies at random, a rank is late by chance as often as it is early."""
+    early = sum(is_late(each._replace(excess=-each.excess)) for each in series) / len(series)
+    odds = min(early / (1 - early), 1.0) if early < 1 else 1.0
+    return bool(len(series) * odds**score > thresholds.CHANCE)
 
 
 def _recurring_pauses(rank: int, series: dict[int, list[Lateness]]) -> list[Lateness]:

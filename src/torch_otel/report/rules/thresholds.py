@@ -30,6 +30,9 @@ LASTING_RUN_SHARE = 0.25
 LASTING_STEPS = 50
 """A spell of this many steps matters however long the run is."""
 
+CHANCE = 0.001
+"""Where a rank is often early too, its late spell must be less likely than this to be luck."""
+
 # When it pauses every so often
 
 PAUSE_S = 0.02
@@ -70,6 +73,17 @@ INTERRUPTED_WAIT_S = 3.0
 INTERRUPTED_WAIT_STEPS = 5
 """Where steps are long, a healthy call may last a whole step, but not five."""
 
+# When the whole job is slow
+
+BOTTLENECK_SHARE = 0.1
+"""Every job could be a little quicker, so only a fix that would win this much is worth a change."""
+FEW_VARIED_STEPS = 8
+"""With fewer steps, a rank that happens to be slowest can't be told from one that always is."""
+HIDDEN_SHARE = 0.5
+"""A straggler whose fix would win less than this much of its delay is hiding behind something slower."""
+LOPSIDED_PLAN = 1.2
+"""The planner's estimates are rough, so a rank must be planned this much above the mean to be its doing."""
+
 # How much is listed
 
 MOST_STRAGGLERS = 16
@@ -78,5 +92,9 @@ MOST_MISMATCHES = 4
 """One mistake puts many groups out of step, and the first few show it."""
 MOST_STACKS = 4
 """Stacks are long, and ranks that are stuck together mostly have the same one."""
+MOST_TABLES = 3
+"""A few tables make most of a rank's load, and the plan's own table lists the rest."""
 MOST_EVIDENCE = 8
 """A finding should fit on a screen, so it lists no more waits or sides than this."""
+GAIN_ACCURACY = 0.05
+"""Two predicted gains that are closer than this can't be told apart."""

@@ -36,6 +36,8 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     ]
     if run.world_size > 1 and sum(measured) < 2:
         return "No hang, mismatch or failure. Too few steps were measured to look for a straggler."
+    if analysis.layout.stages and not analysis.sound_replay:
+        return "No hang, mismatch or failure, and no slow replica. The stages can't be compared without a sound replay."
     return HEALTHY
 
 
@@ -69,6 +71,12 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
         lines.append(
             f"No exit is recorded for {words.rank_list(silent)}, so the last steps may be missing."
         )
+    if (replay := analysis.replay) and not replay.is_sound:
+        lines.append(
+            f"The replay of a step is {replay.error:+.0%} off the real one, so it puts no price on any delay."
+        )
+    if omitted := sum(rank.spans_omitted for rank in run.ranks.values() if not rank.call_totals):
+        lines.append(f"{omitted} spans were left out, so the collectives' counts are too low.")
     if loaded.others:
         listed = ", ".join(loaded.others[:5]) + (", ..." if len(loaded.others) > 5 else "")
         lines.append(f"This source has other runs. Pick one with --run ID: {listed}")

@@ -1,0 +1,47 @@
+"""Finds a pipeline with too few microbatches for its stages."""
+
+from __future__ import annotations
+
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.pipeline import filling
+from torch_otel.report.rules import stage_imbalance, thresholds
+from torch_otel.report.rules.bottleneck import Bottleneck
+
+
+def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+    """Twice the microbatches, at half the size, halve the time that it takes to fill and drain."""
+    replay, pipeline = analysis.sound_replay, analysis.pipeline
+    if replay is None or pipeline is None or pipeline.bubble is None:
+        return []
+    seconds = filling(pipeline, replay)
+    share = seconds / 2 / replay.replayed * analysis.steady_share
+    if share < thresholds.BOTTLENECK_SHARE or seconds < thresholds.LATE_S:
+        return []
+    # Smaller microbatches run less efficiently, so this gain is a bound. A heavy stage's is not, and
+    # balancing changes the bubble. Its evidence has this figure.
+    heavy = stage_imbalance.find(analysis, stragglers)
+    if heavy and share < heavy[0].share + thresholds.GAIN_ACCURACY:
+        return []
+    count = pipeline.microbatches
+    twice = f"{2 * count} microbatches in place of {count}" if count else "twice the microbatches"
+    evidence = [
+        f"Even the busiest stage waits {words.seconds(seconds)} a step for the pipeline to fill and drain."
+    ]
+    if pipeline.theoretical_bubble is not None:
+        evidence.append(
+            f"With {count} microbatches on {pipeline.ranks} ranks, {pipeline.schedule or 'a 1F1B schedule'} "
+            f"has a bubble of {pipeline.theoretical_bubble:.0%} at best."
+        )
+    return [
+        Bottleneck(
+            "pipeline_bubble",
+            share,
+            sorted(analysis.layout.stages),
+            f"The pipeline's ranks idle for {pipeline.bubble:.0%} of each step. "
+            f"Using {twice} would win back up to {share:.0%} of the run.",
+            evidence,
+            f"Split each batch into {twice}, if smaller ones still fill the device. "
+            "An interleaved or zero-bubble schedule also shrinks the bubble.",
+        )
+    ]

@@ -1,0 +1,64 @@
+"""Finds a pipeline stage that has more work than the others."""
+
+from __future__ import annotations
+
+from statistics import fmean, median
+
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis, pipeline
+from torch_otel.report.rules import thresholds
+from torch_otel.report.rules.bottleneck import Bottleneck
+
+
+def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+    replay, layout = analysis.sound_replay, analysis.layout
+    if replay is None:
+        return []
+    healthy = replay.like_peers(stragglers)
+    work = replay.stage_work(healthy)
+    if len(work) < 2:
+        return []
+    heaviest, lightest = max(work, key=work.__getitem__), min(work, key=work.__getitem__)
+    others = median(seconds for stage, seconds in work.items() if stage != heaviest)
+    extra, mean = work[heaviest] - others, fmean(work.values())
+
+    def gain(wanted: dict[int, float]) -> float:
+        changed = replay.with_scales(replay.with_stage_work(wanted, healthy))
+        return (replay.with_scales(healthy) - changed) / replay.replayed * analysis.steady_share
+
+    if work[heaviest] - mean < thresholds.LATE_S:
+        return []
+    share, if_removed = gain(dict.fromkeys(work, mean)), gain({heaviest: others})
+    if share < thresholds.BOTTLENECK_SHARE:
+        return []
+    ranks, to_move = layout.ranks_of(heaviest), work[heaviest] - mean
+    evidence = [
+        "Forward and backward take "
+        + ", ".join(
+            f"{words.seconds(s)} on stage {n}"
+            for n, s in list(work.items())[: thresholds.MOST_EVIDENCE]
+        )
+        + (", and so on." if len(work) > thresholds.MOST_EVIDENCE else "."),
+        f"If its extra work went away, rather than to other stages, that would win {if_removed:.0%}.",
+    ]
+    if analysis.pipeline:
+        halved = pipeline.filling(analysis.pipeline, replay) / 2 / replay.replayed
+        evidence.append(
+            f"Twice the microbatches would win up to {halved * analysis.steady_share:.0%}."
+        )
+    if len(ranks) == 1:
+        evidence.append(
+            "No other rank does the same work, so a slow device there would look the same."
+        )
+    return [
+        Bottleneck(
+            "stage_imbalance",
+            share,
+            ranks,
+            f"Pipeline stage {heaviest} ({words.rank_list(ranks)}) takes {words.seconds(extra)} a step more "
+            f"than a typical stage. Balancing the stages would win back {share:.0%} of the run.",
+            evidence,
+            f"Move {to_move / work[heaviest]:.0%} of stage {heaviest}'s work ({words.seconds(to_move)} a step) "
+            f"to the other stages, starting with stage {lightest}, the lightest.",
+        )
+    ]
