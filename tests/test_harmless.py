@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import os
 import pickle
 import random
 import signal
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -18,6 +20,8 @@ import torch
 import torch_otel
 from tests.support.launching import JOBS, Job, eventually, free_port
 from tests.support.stack import Stack
+from torch_otel.lifecycle import runtime as runtime_module
+from torch_otel.lifecycle import session
 
 
 def test_an_exception_in_any_hook_leaves_the_digest_unchanged(job, tap):
@@ -226,3 +230,13 @@ def test_torchs_warnings_name_the_same_lines_as_without_us(record, lone_world):
     record()
     assert places() == bare
     assert __file__ in [filename for filename, _ in bare]
+
+
+def test_a_forked_child_keeps_its_parents_device_events_alive(record):
+    record()
+    runtime = session.current.runtime
+    device = weakref.ref(runtime.recorder.device)
+    if (child := os.fork()) == 0:
+        replaced = runtime.recorder.device is not device()
+        os._exit(0 if replaced and device() in runtime_module._inherited else 1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0

@@ -110,3 +110,31 @@ def test_another_thread_goes_on_from_a_driver_that_has_finished(how):
     else:
         rig.train(2, "first").loop.optimizer_gone("first")
     assert rig.on("two").make("third").train(2, "third").finish().column("step") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("every", [2, 3])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_an_optimizer_that_now_and_then_steps_before_the_main_one_loses_no_step(every, world_size):
+    rig = Rig(world_size).make("main", "occasional")
+    for step in range(12):
+        rig.backward(reduces=world_size > 1)
+        if step % every == every - 1:
+            rig.update("occasional")
+        rig.update("main")
+    rig.finish()
+    assert rig.column("step") == list(range(12))
+    assert rig.column("backward")[-8:] == pytest.approx([0.05] * 8)
+
+
+@pytest.mark.parametrize("trial", ["no optimizer yet", "an optimizer that waits", "one step"])
+def test_a_thread_takes_over_from_a_main_thread_that_only_tried_the_model_out(trial):
+    rig = Rig(world_size=1)
+    if trial != "no optimizer yet":
+        rig.make("first")
+    rig.backward()
+    if trial == "one step":
+        rig.update("first")
+    if trial != "no optimizer yet":
+        rig.spend(5)
+    rig.on("trainer").make("second").train(5, "second", reduces=False)
+    assert [step.thread.name for step in rig.ended_steps()].count("trainer") == 5

@@ -1,4 +1,5 @@
 import logging
+import sys
 
 import pytest
 
@@ -14,7 +15,8 @@ def complaint(thread, message=NOT_FOUND):
 
 
 @pytest.mark.parametrize("message", [NOT_FOUND, "metrics: UNIMPLEMENTED", "Transient error"])
-def test_the_users_own_exporter_says_all_that_it_has_to_say(caplog, message):
+def test_the_users_own_exporter_says_all_that_it_has_to_say(caplog, monkeypatch, message):
+    monkeypatch.delitem(sys.modules, otlp._LAUNCHER, raising=False)
     keep = otlp.RepeatFilter()
     assert [keep.filter(complaint("OtelPeriodicReader", message)) for _ in range(3)] == [True] * 3
     assert caplog.messages == []

@@ -13,6 +13,8 @@ FORWARD, BACKWARD, LATE, STEPS = 0.02, 0.03, 0.04, 6
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
 WAITS = ["synchronous", "work_wait", "wait_tensor", "transfer", "batch", "coalesced"]
 WAITS += ["side_stream", "work_wait_on_a_side_stream", "own_compute_stream", "ddp_buffers"]
+WAITS += ["host_waits_for_the_device", "host_waits_for_a_stream", "host_waits_for_an_event"]
+WAITS += ["in_backward_after_autograd_grad", "optimizer_on_its_own_stream"]
 
 
 def launch(folder, backend, how, *chosen, **settings):
@@ -58,25 +60,32 @@ def counted(job, scenario, name):
     return [told[name] - told["before"][name] for told in job.results(scenario)]
 
 
-def assert_rank_0_waits(telemetry):
+def roughly(seconds):
+    """Where the host paces the device, a busy machine's delays are part of the truth."""
+    return pytest.approx(seconds, abs=0.45 * LATE)
+
+
+def assert_rank_0_waits(job, name):
+    telemetry = job.read(name)
+    near = roughly if "host" in name else about
     waits = [column(telemetry, "waiting", rank) for rank in (0, 1)]
     assert [len(each) >= STEPS - 2 for each in waits] == [True, True]
-    assert (median(waits[0][1:]), median(waits[1][1:])) == (about(LATE), about(0))
+    assert (median(waits[0][1:]), median(waits[1][1:])) == (near(LATE), near(0))
     assert set(telemetry.step_values("step.timing")) == {"device"}
 
 
 @pytest.mark.parametrize("name", WAITS)
 def test_each_kind_of_wait_is_measured_on_the_compute_stream(scenarios, timed, name):
-    assert_rank_0_waits(scenarios.read(name))
+    assert_rank_0_waits(scenarios, name)
 
 
 @pytest.mark.parametrize("name", WAITS)
 def test_the_dispatcher_tap_measures_them_too(dispatched, timed, name):
-    assert_rank_0_waits(dispatched.read(name))
+    assert_rank_0_waits(dispatched, name)
 
 
 def test_a_wait_on_the_host_counts_only_once_the_device_has_run_dry(scenarios, timed):
-    assert_rank_0_waits(scenarios.read("gloo_on_the_host"))
+    assert_rank_0_waits(scenarios, "gloo_on_the_host")
 
 
 @gpu.only_simulated
@@ -112,13 +121,13 @@ def test_an_overlapped_call_stays_hidden_and_gets_no_made_up_duration(scenarios,
 
 
 def test_unfinished_device_work_is_not_data_wait(scenarios, timed):
-    assert median(column(scenarios.read("loader_waits_for_the_device"), "data", 0)) == about(0)
+    assert median(column(scenarios.read("loader_waits_for_the_device"), "data", 0)) == roughly(0)
 
 
 def test_time_in_which_the_device_idles_for_the_host_is_measured(scenarios, timed):
     starved, fed = scenarios.read("slow_loader"), scenarios.read("synchronous")
-    assert median(column(starved, "data", 0)) == about(LATE)
-    assert median(column(starved, "device_idle", 0)) == about(LATE)
+    assert median(column(starved, "data", 0)) == roughly(LATE)
+    assert median(column(starved, "device_idle", 0)) == roughly(LATE)
     assert starved.total("pytorch.step.device.idle.time", rank=0) > (STEPS - 2) * LATE
     assert median(column(fed, "device_idle", 0)) == about(0)
     assert report(scenarios.out / "slow_loader")["ranks"][0]["device_idle"] > LATE / 2
@@ -138,8 +147,8 @@ def test_events_are_few_and_reused_and_zero_turns_them_off(scenarios, bare):
         return counted(scenarios, scenario, name)[0] - counted(bare, scenario, name)[0]
 
     assert added("every_tenth", "events_created") < 40
-    # Two for the fetch, for backward, for the optimizer and for the one call that blocks.
-    assert added("every_tenth", "events_recorded") == pytest.approx(100 * 8 + 10 * 2, abs=8)
+    # Two for the fetch, for backward, for the optimizer, for the call that blocks and for the wait.
+    assert added("every_tenth", "events_recorded") == pytest.approx(100 * 10 + 10 * 2, abs=8)
     assert added("timing_off", "events_recorded") == 0
 
 

@@ -121,6 +121,55 @@ def work_wait_on_a_side_stream():
     late(reduce_aside)
 
 
+def reduce_aside_then(wait):
+    stream = torch.cuda.Stream()
+
+    def communicate():
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            dist.all_reduce(ones())
+        wait(stream)
+
+    late(communicate)
+
+
+@scenario()
+def host_waits_for_the_device():
+    reduce_aside_then(lambda _: torch.cuda.synchronize())
+
+
+@scenario()
+def host_waits_for_a_stream():
+    reduce_aside_then(lambda stream: stream.synchronize())
+
+
+@scenario()
+def host_waits_for_an_event():
+    reduce_aside_then(lambda stream: stream.record_event().synchronize())
+
+
+@scenario()
+def in_backward_after_autograd_grad():
+    """Autograd's thread first communicates in a pass that is no phase of a step."""
+    learner = Learner()
+    learner.weight.register_hook(lambda _: (compute(LATE * rank), dist.all_reduce(ones()))[1])
+    torch.autograd.grad(learner.weight.sum(), learner.weight)
+    learner.train()
+
+
+@scenario()
+def optimizer_on_its_own_stream():
+    learner, stream = Learner(), torch.cuda.Stream()
+    for _ in DataLoader(torch.ones(STEPS)):
+        compute(LATE * rank)
+        dist.all_reduce(ones())
+        learner.passes()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            learner.optimizer.step()
+        torch.cuda.current_stream().wait_stream(stream)
+
+
 @scenario()
 def own_compute_stream():
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -179,16 +179,20 @@ class Communication:
     def has_side_calls(self) -> bool:
         return bool(self._carried)
 
-    def carried_by(self, stream: int) -> tuple[Issued, ...]:
-        """The calls that an event recorded on this stream now would follow."""
+    def carried_by(self, stream: int | None) -> tuple[Issued, ...]:
+        """The calls that an event recorded on this stream now would follow. None is every stream."""
+        if stream is None:
+            return tuple(
+                {id(c): c for calls in self._carried.copy().values() for c in calls}.values()
+            )
         return tuple(self._carried.get(stream, ()))
 
-    def begin_stream_wait(self, stream: int, calls: Sequence[Issued]) -> Began | None:
-        """`stream` is about to wait for an event that follows these calls."""
+    def begin_stream_wait(self, stream: int | None, calls: Sequence[Issued]) -> Began | None:
+        """`stream` is about to wait for these calls. None is the host, which holds up compute too."""
         steps = self._here()
         if not steps.drives or self._device.is_capturing_here():
             return None
-        if stream != self._device.compute_stream:
+        if stream is not None and stream != self._device.compute_stream:
             self._carry(stream, calls)
             return None
         if not (calls := self._take_carried(calls)):

@@ -125,11 +125,16 @@ class DeviceClock:
             return self._now()
         return self._mark(self.compute_stream, self._pending) or self._miss()
 
-    def mark_bound(self) -> float:
-        """The same for a bound of a phase or a step. The current stream is then the compute stream."""
-        if self.device is not None:
-            self._follow_current_stream()
-        return self.mark()
+    def mark_bound(self, *, adopt: bool = True) -> float:
+        """For a bound of a phase or a step: marked on the current stream, which `adopt` makes the compute stream."""
+        if self.device is None:
+            return self._now()
+        before = self.compute_stream
+        self._follow_current_stream()
+        now = self.mark()
+        if not adopt:
+            self.compute_stream = before
+        return now
 
     def mark_side(self, stream: int) -> float | None:
         """The time now, if it could be marked on a stream other than the compute stream."""

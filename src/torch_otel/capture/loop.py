@@ -83,17 +83,18 @@ class Loop:
         if self._graphs.open and (graph := self._graphs.being_captured()):
             graph.trains |= name == "backward"
             return None
-        steps = self._here()
-        phase = steps.enter(name)
-        if phase is not None and name == "backward":
-            self._threads.in_backward.append(steps)
-        return phase
+        return self._here().enter(name)
 
     def leave(self, phase: Began, error: BaseException | None = None) -> None:
-        steps = self._here()
-        if phase.name == "backward":
-            self._threads.in_backward.remove(steps)
-        steps.leave(phase, error)
+        self._here().leave(phase, error)
+
+    def enter_autograd(self) -> StepMachine:
+        """This thread is about to block while autograd works for it, perhaps on another thread."""
+        self._threads.in_backward.append(steps := self._here())
+        return steps
+
+    def leave_autograd(self, entered: StepMachine) -> None:
+        self._threads.in_backward.remove(entered)
 
     def trains_on_device(self, index: int) -> None:
         if self._here().drives:

@@ -17,6 +17,7 @@ from torch_otel.capture.recorder import Recorder
 from torch_otel.model.records import Epoch, Position, StepEnded, Thread, Withdrawn
 
 _MOST_PASSES_UNSTEPPED = 1024
+_IDLE_S = 2.0
 
 
 class Counts(enum.Enum):
@@ -35,6 +36,8 @@ class Candidate:
     declares: bool = False
     communicates: bool = False
     in_declared_step: bool = False
+    has_yielded: bool = False
+    trained_at: float = 0.0
 
     @property
     def precedence(self) -> tuple[bool, bool, bool]:
@@ -83,6 +86,10 @@ class Numbering:
         """The optimizers of the driving thread's steps."""
         self._shared: dict[Hashable, bool] = {}
         """The optimizers of steps that communicated, and whether those had a backward pass."""
+        self._extenders: set[Hashable] = set()
+        """The optimizers that have just extended a step, after a backward pass of the job's."""
+        self._openers: set[Hashable] = set()
+        """Those that turned out to step now and then between that pass and its own optimizer."""
 
     def claim(self, candidate: Candidate, optimizers: set[Hashable] | None = None) -> bool:
         """Whether this thread drives the steps, now that it has done some training."""
@@ -93,7 +100,9 @@ class Numbering:
             drivers_model = self._shared.keys() or self._counted
             same_model = bool(optimizers and not drivers_model.isdisjoint(optimizers))
             if driver is not None and not (same_model or self._hands_over(driver, candidate)):
-                if candidate.precedence <= driver.precedence:
+                if optimizers and self._was_only_a_trial(driver, candidate):
+                    driver.has_yielded = True
+                elif candidate.precedence <= driver.precedence:
                     return False
                 self._start_over()
             self._driver, self.thread = weakref.ref(candidate), candidate.thread
@@ -107,8 +116,12 @@ class Numbering:
         # A framework's step may only have fetched the batch that this optimizer then trained on.
         own_batch = None in self._stepped and iteration.fetched and iteration.passes
         another = self._stepped and optimizers.isdisjoint(self._stepped | self._new)
-        if self.last and another and not own_batch:
+        opens = iteration.passes and not self._openers.isdisjoint(optimizers)
+        if self.last and another and not (own_batch or opens):
             return Counts.MORE_OF_THE_LAST
+        if self._extenders and not iteration.passes and self._extenders.isdisjoint(optimizers):
+            self._openers |= self._extenders
+            return Counts.NEW_STEP
         return Counts.NOTHING if self.only_this_rank_does(iteration) else Counts.NEW_STEP
 
     def only_this_rank_does(self, iteration: Iteration) -> bool:
@@ -132,6 +145,8 @@ class Numbering:
         else:
             self._stepped = (self._stepped if step.extends else set()) | (optimizers or {None})
         self._counted |= optimizers
+        with_peers = iteration.communicated or not self._shared
+        self._extenders = optimizers if step.extends and iteration.passes and with_peers else set()
         if not step.extends:
             self._new.clear()
         if iteration.communicated:
@@ -161,6 +176,7 @@ class Numbering:
         self._shared.pop(key, None)
         self._stepped.discard(key)
         self._new.discard(key)
+        self._openers.discard(key)
         if len(self._counted) > 1:  # the last one shows that the driver's training is over
             self._counted.discard(key)
 
@@ -183,6 +199,14 @@ class Numbering:
             return candidate.declares >= driver.declares
         return candidate.declares and not (driver.in_declared_step or driver.thread.is_main)
 
+    def _was_only_a_trial(self, driver: Candidate, candidate: Candidate) -> bool:
+        """The driver tried the model out and left the training to another. If it returns, it stays."""
+        outranks = driver.precedence[:2] > candidate.precedence[:2]
+        if outranks or driver.has_yielded or driver.in_declared_step or self.number > 1:
+            return False
+        had_no_optimizer = self.last is not None and not self._counted
+        return had_no_optimizer or candidate.trained_at - driver.trained_at > _IDLE_S
+
     def _was_warm_up(self, iteration: Iteration) -> bool:
         """Whether this is the first step to communicate, and those before it trained another model."""
         first = iteration.communicated and iteration.passes and not self._shared
@@ -193,7 +217,7 @@ class Numbering:
 
     def _start_over(self) -> None:
         """Forget the steps so far, and take their numbers back unless they have been exported."""
-        self._stepped, self._counted, self._shared = set(), set(), {}
+        self._stepped, self._counted, self._shared, self._extenders = set(), set(), {}, set()
         if self.last and self.last.provisional and not self._recorder.steps_are_final:
             self.number, self.last, self.epoch_numbers = 0, None, itertools.count()
             self._recorder.add(Withdrawn())

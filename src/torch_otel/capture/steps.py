@@ -170,7 +170,7 @@ class StepMachine:
     def leave(self, phase: Began, error: BaseException | None = None) -> None:
         if phase is not self.phases.current:
             return
-        now = self._mark_bound()
+        now = self._mark_bound(phase.name)
         self.phases.end(phase, now, error)
         if self.optimizer_depth:
             self.enter("optimizer")  # its closure has returned
@@ -295,18 +295,21 @@ class StepMachine:
 
     # Transitions
 
-    def _start_training(self) -> float:
+    def _start_training(self, phase: str = "") -> float:
         self._trains = True
         self._recorder.wake()
         if self._numbering.thread is not self.thread:
             self._numbering.claim(self._candidate)
-        return self._mark_bound()
+        now = self._candidate.trained_at = self._mark_bound(phase)
+        return now
 
-    def _mark_bound(self) -> float:
-        return self._device.mark_bound() if self.drives else self._now()
+    def _mark_bound(self, phase: str = "") -> float:
+        # An optimizer may have a stream of its own, which the next forward pass won't be on.
+        adopt = phase != "optimizer" or not self.open.passes
+        return self._device.mark_bound(adopt=adopt) if self.drives else self._now()
 
     def _begin_work(self, name: str) -> float:
-        now, step, batches = self._start_training(), self.open, self._batches
+        now, step, batches = self._start_training(name), self.open, self._batches
         waits = batches.waits(self._floor)
         if step.start is None:
             step.start = waits[0].start if waits else self._start_with_no_loader(name, now)

@@ -22,7 +22,7 @@ class Threads:
     def __init__(self, recorder: Recorder) -> None:
         self.numbering = Numbering(recorder)
         self.in_backward: list[StepMachine] = []
-        """The machines of the threads that are blocked in `backward()`."""
+        """The machines of the threads that are blocked in `backward()` or `autograd.grad()`."""
         self.runs_autograd: Callable[[], bool] = lambda: False
         """Whether the calling thread is executing a backward pass."""
         self._recorder, self._prefetched = recorder, Prefetched()
@@ -33,12 +33,13 @@ class Threads:
 
     def _find(self) -> StepMachine:
         # On a device, autograd runs the pass on a thread of its own, for the thread that asked.
-        if (waiting := self.in_backward.copy()) and self.runs_autograd():
+        stands_in = self.runs_autograd()
+        if stands_in and (waiting := self.in_backward.copy()):
             return next((steps for steps in waiting if steps.drives), waiting[0])
-        self._local.steps = StepMachine(
-            _this_thread(), self._recorder, self.numbering, self._prefetched
-        )
-        return self._local.steps
+        steps = StepMachine(_this_thread(), self._recorder, self.numbering, self._prefetched)
+        if not stands_in:  # or it would never stand in again
+            self._local.steps = steps
+        return steps
 
 
 def _this_thread() -> Thread:

@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import re
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from torch_otel.capture.guard import guarded
 from torch_otel.process import sdk_internals
 
 _THREAD = "torch-otel-otlp"
+_LAUNCHER = "opentelemetry.instrumentation.auto_instrumentation"
+"""`opentelemetry-instrument` makes stock exporters from the same settings as ours."""
 _SHUTDOWN_WAIT_S = 3.0
 _MOST_SPANS_QUEUED = 2048
 _MOST_SPANS_SENT = 512
@@ -209,14 +212,17 @@ class RepeatFilter(logging.Filter):
         self._last: dict[object, float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.threadName != _THREAD:
+        ours, complaint = record.threadName == _THREAD, f"{record.name} {record.getMessage()}"
+        if not (ours or _LAUNCHER in sys.modules):
             return True  # the user's own exporter
-        if takes_no_metrics(f"{record.name} {record.getMessage()}"):
+        if takes_no_metrics(complaint):
             guard.warn_once(
                 "the OTLP endpoint takes no metrics, as with a lone Jaeger. "
                 "Set OTEL_METRICS_EXPORTER=none, or send to a Collector."
             )
-            return False
+            return not (ours or "UNIMPLEMENTED" in complaint)  # a 404 may be a wrong path
+        if not ours:
+            return True
         if monotonic() - self._last.get(record.msg, -self._EVERY_S) < self._EVERY_S:
             return False
         self._last[record.msg] = monotonic()

@@ -37,6 +37,8 @@ EXIT_WAIT_S = 3.0
 _DEVICE_WAIT_S = 1.0
 _SHORTEST_GC_S = 0.0002
 _ANY_THREAD = Thread(0, "any")
+_inherited: list[object] = []
+"""A parent's device events. Freeing one calls CUDA, which would abort a forked child."""
 
 
 class Runtime:
@@ -99,6 +101,7 @@ class Runtime:
 
     def forked(self) -> None:
         meters.forget_all()
+        _inherited.append(self.recorder.device)
         self._begin(after_fork=True)
         for callback in self.after_fork:
             callback()

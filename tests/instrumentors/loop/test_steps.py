@@ -1,10 +1,10 @@
 import contextlib
-import gc
 import time
 
 import pytest
 import torch
 from opentelemetry import trace
+from opentelemetry.instrumentation.pytorch.loop import optimizers
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased, TraceIdRatioBased
 from torch import nn
 from torch.utils.data import DataLoader
@@ -317,8 +317,8 @@ def test_a_burst_of_traced_steps_does_not_overflow_the_sdks_queue(record):
 
 
 @pytest.mark.parametrize("loader", [True, False], ids=["loader", "no_loader"])
-def test_a_loop_with_no_optimizer_has_steps(record, loader):
-    gc.collect()  # earlier tests' optimizers would be waited for
+def test_a_loop_with_no_optimizer_has_steps(record, loader, monkeypatch):
+    monkeypatch.setattr(optimizers, "_existing", list)  # other tests' would be waited for
     recording, model = record(), nn.Linear(4, 1)
     for batch in batches(4, loader):
         learn(model, batch)

@@ -20,17 +20,19 @@ from torch_otel.probe import (
 
 def install(probe: Probe) -> None:
     def backward(call: Call) -> Iterator[None]:
+        loop, phase = probe.loop, None
         # `autograd.grad` comes this way too, as part of a forward pass or a compilation.
-        if not call.kwargs.get("accumulate_grad"):
-            return
-        loop = probe.loop
-        for loss in call.args[0][:1]:
-            if isinstance(loss, torch.Tensor) and not loss.is_cpu and not loss.is_meta:
-                loop.trains_on_device(loss.get_device())
-        if phase := loop.enter("backward"):
-            try:
-                yield
-            finally:
+        if call.kwargs.get("accumulate_grad"):
+            for loss in call.args[0][:1]:
+                if isinstance(loss, torch.Tensor) and not loss.is_cpu and not loss.is_meta:
+                    loop.trains_on_device(loss.get_device())
+            phase = loop.enter("backward")
+        entered = loop.enter_autograd()
+        try:
+            yield
+        finally:
+            loop.leave_autograd(entered)
+            if phase:
                 loop.leave(phase, call.error)
 
     @guarded
