@@ -18,6 +18,7 @@ from torch_otel.model.records import (
     Issued,
     Renumbered,
     Request,
+    RoleChanged,
     Spent,
     Unwatched,
 )
@@ -79,6 +80,9 @@ class Communication:
 
     def current_stream(self) -> int | None:
         return self._device.current_stream()
+
+    def role_changed(self, group: Group) -> None:
+        self._add(RoleChanged(group))
 
     def group_gone(self, group: Group) -> None:
         self._add(GroupGone(group.name))

@@ -78,13 +78,13 @@ class Loop:
     def in_phase(self) -> bool:
         return self._here().phases.current is not None
 
-    def enter(self, name: str) -> Began | None:
+    def enter(self, name: str, microbatch: Mapping[str, Any] | None = None) -> Began | None:
         """None where the phase isn't recorded, such as inside another."""
         if self._graphs.open and (graph := self._graphs.being_captured()):
             graph.trains |= name == "backward"
             return None
         steps = self._here()
-        phase = steps.enter(name)
+        phase = steps.enter(name, microbatch)
         if phase is not None and name == "backward":
             self._threads.in_backward.append(steps)
         return phase
@@ -94,6 +94,18 @@ class Loop:
         if phase.name == "backward":
             self._threads.in_backward.remove(steps)
         steps.leave(phase, error)
+
+    def begin_schedule(self, attributes: Mapping[str, Any], *, trains: bool) -> None:
+        """A pipeline starts on a batch. Until it ends, only its microbatches have phases."""
+        steps = self._here()
+        if not (self._graphs.open and self._graphs.being_captured()):
+            steps.begin_schedule(attributes, trains=trains)
+        self._threads.in_backward.append(steps)  # it also runs autograd to infer shapes
+
+    def end_schedule(self, error: BaseException | None = None) -> None:
+        steps = self._here()
+        self._threads.in_backward.remove(steps)
+        steps.end_schedule(error)
 
     def trains_on_device(self, index: int) -> None:
         if self._here().drives:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch_otel.capture.batches import Fetch
 from torch_otel.model.records import Began, Failure, Finished, Record, Spent, Thread
@@ -19,8 +20,8 @@ class Phases:
     def in_progress(self, name: str) -> Began | None:
         return self.current if self.current and self.current.name == name else None
 
-    def begin(self, name: str, now: float) -> Began:
-        self.current = Began("phase", name, now, self._thread)
+    def begin(self, name: str, now: float, attributes: Mapping[str, Any] | None = None) -> Began:
+        self.current = Began("phase", name, now, self._thread, attributes)
         self._add(self.current)
         return self.current
 

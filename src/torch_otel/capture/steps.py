@@ -7,9 +7,9 @@ optimizer, or in a loop that has none, with its backward pass.
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import context, trace
 
@@ -28,6 +28,7 @@ from torch_otel.model.records import (
     EpochEnded,
     Failure,
     Fetched,
+    Spent,
     StepEnded,
     Thread,
 )
@@ -74,6 +75,15 @@ class OpenStep(Iteration):
     token: Any = None
 
 
+class _ScheduleRun(NamedTuple):
+    """One run of a pipeline's schedule over all its microbatches."""
+
+    start: float
+    in_step: bool
+    """If not, it is evaluation, or lies outside the steps that the user declares."""
+    trains: bool
+
+
 class StepMachine:
     """Turns what one thread does into step and phase records.
 
@@ -100,6 +110,7 @@ class StepMachine:
         """No step yet to begin starts before this."""
         self._interlude_marked_at = float("-inf")
         self._passes_over_batch = 0
+        self._schedule: _ScheduleRun | None = None
         self._marks_missed = recorder.device.missed
 
     @property
@@ -146,9 +157,14 @@ class StepMachine:
                 Fetched(fetch.start, fetch.end, self.thread, for_training, bool(loader.epoch))
             )
 
-    def enter(self, name: str) -> Began | None:
-        """Begin a phase. Inside another, only an optimizer's closure has phases of its own."""
+    def enter(self, name: str, microbatch: Mapping[str, Any] | None = None) -> Began | None:
+        """Begin a phase. Inside another, only an optimizer's closure has phases of its own.
+
+        While a schedule runs, the only passes are those with a `microbatch`'s attributes.
+        """
         if self._numbering.explicit and self.state is not State.DECLARED:
+            return None
+        if self._schedule and name != "optimizer" and not (microbatch and self._schedule.in_step):
             return None
         phases, step = self.phases, self.open
         if phase := phases.current:
@@ -158,6 +174,8 @@ class StepMachine:
                 return None
             phases.discard()
         now = self._begin_work(name)
+        if self._schedule:
+            return phases.begin(name, now, microbatch)
         if name in _BACKWARD_PASSES:
             step.passes += 1
             self._take_batch()
@@ -174,11 +192,34 @@ class StepMachine:
         self.phases.end(phase, now, error)
         if self.optimizer_depth:
             self.enter("optimizer")  # its closure has returned
-        elif phase.name in _BACKWARD_PASSES and error is None and self.state is State.DETECTED:
-            if self.open.optimizers:  # they ran inside backward
-                self._end_with_optimizer(now)
-            elif not self._numbering.expects_optimizer(self.thread, self.open.passes):
-                self._end_without_optimizer(now)
+        elif phase.name in _BACKWARD_PASSES and error is None and not self._schedule:
+            self._end_pass(now)
+
+    def begin_schedule(self, attributes: Mapping[str, Any], *, trains: bool) -> None:
+        """A pipeline's schedule is one backward pass over one batch, however it divides that."""
+        in_step = self.state is State.DECLARED or (trains and not self._numbering.explicit)
+        now = self._begin_work("forward") if in_step else self.mark()
+        if in_step:
+            self.open.attributes.update(attributes)
+        if in_step and trains:
+            self.open.passes += 1
+            self._passes_over_batch = 0  # or ranks with a loader would count fewer steps
+            self._take_batch()
+        self._schedule = _ScheduleRun(now, in_step, trains)
+
+    def end_schedule(self, error: BaseException | None = None) -> None:
+        run, self._schedule = self._schedule, None
+        if run is None:
+            return
+        if run.in_step:
+            now = self.phases.free_since = self._mark_bound()
+            if run.trains and error is None and self.phases.current is None:
+                self._end_pass(now)
+        elif not run.trains and self._recorder.awake:
+            now = self.phases.free_since = self.mark()
+            self._recorder.add(Spent("evaluation", "evaluation", run.start, now, self.thread))
+            self._batches.evaluation_ended()
+            self.interlude(now)
 
     def enter_optimizer(self, depth: int) -> None:
         """`depth` counts the optimizer calls now on the stack, this one included."""
@@ -216,6 +257,8 @@ class StepMachine:
             self._floor = self.phases.free_since = end
 
     def evaluation_ended(self) -> None:
+        if self._schedule:  # it is inferring shapes, or will say so itself
+            return
         self._batches.evaluation_ended()
         if not self._batches.waits(self._floor):
             self.interlude()
@@ -343,6 +386,14 @@ class StepMachine:
     def _claim(self) -> bool:
         self._candidate.communicates |= self.open.communicated
         return self._numbering.claim(self._candidate, self.open.optimizers)
+
+    def _end_pass(self, now: float) -> None:
+        if self.state is not State.DETECTED:
+            return
+        if self.open.optimizers:  # they ran inside backward
+            self._end_with_optimizer(now)
+        elif not self._numbering.expects_optimizer(self.thread, self.open.passes):
+            self._end_without_optimizer(now)
 
     def _end_with_optimizer(self, now: float) -> None:
         counts = self._numbering.count(self.open) if self._claim() else Counts.NOTHING

@@ -63,6 +63,10 @@ class Group:
     """On a device backend: the seconds after which its watchdog aborts a rank that waits."""
     backlog: Callable[[], int | None] | None = None
     """On a device backend: how many collectives are enqueued and not complete, if it says."""
+    role: str | None = None
+    """One of `names.ROLES`."""
+    role_source: str | None = None
+    """The library that uses it so, or `mesh` for a dimension's name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +139,12 @@ class Renumbered(NamedTuple):
     issued: Issued
     sequence: int
     peer: int | None
+
+
+class RoleChanged(NamedTuple):
+    """The group as it is now known, whether or not the rank has used it."""
+
+    group: Group
 
 
 class GroupGone(NamedTuple):
@@ -322,6 +332,7 @@ Record = (
     | Ended
     | Unwatched
     | Renumbered
+    | RoleChanged
     | GroupGone
     | Began
     | Finished

@@ -21,6 +21,7 @@ def of_work(work: Work, driver: Thread | None) -> Attributes:
         attributes = {names.STEP_TIMING: "device" if work.device_span else "host"}
         if work.kind == "phase":
             attributes[names.STEP_PHASE] = work.name
+            attributes.update(work.attributes or {})
     if driver is not None and work.thread is not driver:
         attributes.update({names.THREAD_ID: work.thread.id, names.THREAD_NAME: work.thread.name})
     return attributes
@@ -44,6 +45,8 @@ def of_collective(call: Collective) -> Attributes:
         attributes[names.SPARSE] = True
     if group.mesh_dimension:
         attributes[names.MESH_DIMENSION] = group.mesh_dimension
+    if group.role:
+        attributes[names.ROLE] = group.role
     if call.peer is not None:
         attributes[names.PEER if call.is_transfer else names.ROOT] = call.peer
     if request.detail:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch_otel.capture import guard
 from torch_otel.model.records import Ended, Failure, Group, Issued, Renumbered
 from torch_otel.process.device_times import DeviceTimes
+from torch_otel.process.layout import Layout
 from torch_otel.process.totals import Totals
 from torch_otel.process.work import Collective, Work
 
@@ -32,6 +33,7 @@ class Calls:
 
     def __init__(self, totals: Totals, device: DeviceTimes) -> None:
         self.groups: dict[str, GroupState] = {}
+        self.layout = Layout()
         self.unfinished: dict[int, Collective] = {}
         """By the address of its `Issued` record, which it keeps alive."""
         self.recent: deque[Collective] = deque(maxlen=256)
@@ -54,6 +56,7 @@ class Calls:
         if state is None or state.group is not record.group:
             state = self.groups.setdefault(record.group.name, GroupState(record.group))
             state.group = record.group
+            self.layout.note(record.group)
         if call.is_transfer:
             state.has_transfers = True
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch_otel.model import names
@@ -25,6 +26,8 @@ class History:
 
     def __init__(self) -> None:
         self.notes: Attributes = {}
+        self.summaries: list[Callable[[], Attributes]] = []
+        """Each gives more attributes that describe the run so far."""
         self._unmeasured: dict[str, int] = {}
         self._rows: deque[tuple[int, Figures, dict[str, float]]] = deque(maxlen=_MOST_ROWS)
         self._runs: dict[str, _Run] = {}
@@ -52,6 +55,8 @@ class History:
         if run := self._runs.get("train") or next(iter(self._runs.values()), None):
             attributes[names.RUN_DURATION] = run.end - run.start
             attributes.update({names.RUN_ITEMS + unit: n for unit, n in run.items.items()})
+        for summary in self.summaries:
+            attributes.update(summary())
         return {**attributes, **self._unmeasured, **self.notes}
 
     def _columns(self) -> Attributes:

@@ -37,6 +37,7 @@ class Processor:
         self.sampling = Sampling(recorder, writer.samples)
         self.traces = Traces(recorder, writer, self.sampling, self.state.device)
         self.traces.facts, self.traces.history.notes = self.state.facts, self.state.run_notes
+        self.traces.history.summaries = [self.state.calls.layout.attributes]
         self.exited = False
         self._recorder, self._timeline = recorder, self.state.timeline
         self._epochs = Epochs(self.traces, self.totals, recorder.clock)

@@ -49,6 +49,7 @@ class RankState:
             records.Ended: self._ended,
             records.Unwatched: lambda record: self.calls.has_no_future(record.issued),
             records.Renumbered: self.calls.renumber,
+            records.RoleChanged: lambda record: self.calls.layout.note(record.group),
             records.GroupGone: lambda record: self.calls.groups.pop(record.name, None),
             records.Began: self._began,
             records.Finished: self._finished,
@@ -123,6 +124,8 @@ class RankState:
         self.timeline.open.append(work)
         self._note_progress(record.thread, record.time)
         if record.kind == "phase":
+            if record.attributes:
+                work.attributes = record.attributes
             return
         work.attributes, work.parent = record.attributes, record.parent
         work.calls = self.calls.find(record.calls)

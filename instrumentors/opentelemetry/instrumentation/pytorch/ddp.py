@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from opentelemetry.instrumentation.pytorch import origins
+from opentelemetry.instrumentation.pytorch import origins, roles
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 from opentelemetry.instrumentation.pytorch.origins import Scope
 from torch.nn.parallel import DistributedDataParallel
@@ -53,10 +53,13 @@ def install(probe: Probe) -> None:
         with probe.operation(call, names.DDP_INIT, {names.DDP_CLASS: type(model).__name__}) as init:
             yield from origins.within(_WAITING)
             init.attributes.update(_construction(model, call.argument(1, "module")))
+        if call.error is None:
+            roles.declare(model.process_group, "data", "ddp")
 
     def pre_forward(call: Call) -> Iterator[None]:
         model = call.args[0]
         origins.Seen.buckets = 0
+        roles.declare(model.process_group, "data", "ddp")  # it may be older than our patches
         passes.begin(model)
         yield from origins.within(_WAITING)
         if call.error is not None:

@@ -15,6 +15,7 @@ def install(probe: Probe) -> None:
         dispatcher,
         groups,
         hooks,
+        meshes,
         streams,
         waits,
     )
@@ -31,3 +32,4 @@ def install(probe: Probe) -> None:
         dispatcher.install(probe, known, tracker)
     streams.install(probe)
     groups.install(probe, known)
+    meshes.install(probe)

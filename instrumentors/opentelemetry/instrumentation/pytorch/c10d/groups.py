@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from opentelemetry.instrumentation.pytorch import launchers
+from opentelemetry.instrumentation.pytorch import launchers, roles
 from opentelemetry.instrumentation.pytorch.c10d import flight_recorder, futures
 from torch.distributed import distributed_c10d as c10d
 
@@ -47,19 +47,39 @@ class Groups:
         self._probe = probe
         self._known: dict[int, Known] = {}
         self._mesh_dimensions: dict[str, str] = {}
+        self._claims: dict[int, dict[tuple[str, str], None]] = {}
+        """By group: each role that was declared for it, with its source, oldest first."""
         self._worlds = 0
         self._unnamed = 0
         probe.process.after_fork(self._known.clear)
+        probe.process.after_fork(self._claims.clear)
 
     def of(self, process_group: Any) -> Known:
         known = self._known.get(id(process_group))
         if known is None:
             known = self._known[id(process_group)] = self._describe(process_group)
             weakref.finalize(process_group, self._forget, id(process_group)).atexit = False
+            dimension = known.sequences.group.mesh_dimension
+            if dimension and (role := roles.of_dimension(dimension)):
+                self.claim(process_group, role, roles.MESH)
         return known
 
     @guarded
+    def claim(self, process_group: Any, role: str, source: str) -> None:
+        if (role, source) in self._claims.get(id(process_group), ()):
+            return
+        if not isinstance(process_group, c10d.ProcessGroup):  # this rank is not a member
+            return
+        sequences = self.of(process_group).sequences
+        claims = self._claims.setdefault(id(process_group), {})
+        claims[role, source] = None
+        settled, settled_by = roles.settle(claims)
+        sequences.group = replace(sequences.group, role=settled, role_source=settled_by)
+        self._probe.communication.role_changed(sequences.group)
+
+    @guarded
     def _forget(self, key: int) -> None:
+        self._claims.pop(key, None)
         if known := self._known.pop(key, None):
             self._probe.communication.group_gone(known.sequences.group)
 
@@ -178,6 +198,8 @@ def install(probe: Probe, groups: Groups) -> None:
     probe.observe(c10d, "split_group", split_group)
     probe.observe(c10d, "destroy_process_group", destroy)
     probe.observe(torch.distributed.device_mesh.DeviceMesh, "__init__", mesh)
+    roles.Listener.hear = groups.claim
+    probe.on_undo(lambda: setattr(roles.Listener, "hear", None))
     if c10d.is_initialized():
         groups.join()
 

@@ -8,6 +8,7 @@ from opentelemetry.instrumentation.pytorch.loop import (
     fsdp,
     optimizers,
     phases,
+    pipelines,
     trainers,
 )
 
@@ -15,5 +16,5 @@ from torch_otel.probe import Probe
 
 
 def install(probe: Probe) -> None:
-    for part in (data, phases, optimizers, fsdp, checkpoints, trainers):
+    for part in (data, phases, optimizers, fsdp, pipelines, checkpoints, trainers):
         part.install(probe)

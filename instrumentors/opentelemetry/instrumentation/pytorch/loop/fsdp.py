@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet
 
-from opentelemetry.instrumentation.pytorch import origins
+from opentelemetry.instrumentation.pytorch import origins, roles
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 
 from torch_otel.model import names
@@ -19,9 +20,13 @@ _PACKAGE = "torch.distributed.fsdp._fully_shard"
 
 def install(probe: Probe) -> None:
     passes = ForwardPasses(probe)
+    seen: WeakSet[Any] = WeakSet()
 
     def communicate(call: Call) -> Iterator[None]:
         group = call.args[0]
+        if group not in seen:
+            seen.add(group)
+            _declare_roles(group)
         name = group._module_fqn or type(group.modules[0]).__name__  # the root has no name
         return origins.within(origins.Scope("fsdp", (names.FSDP_MODULE, name)))
 
@@ -43,3 +48,14 @@ def install(probe: Probe) -> None:
 
     probe.when_imported(f"{_PACKAGE}._fsdp_param_group", patch_groups)
     probe.when_imported(f"{_PACKAGE}._fsdp_state", patch_state)
+
+
+def _declare_roles(parameters: Any) -> None:
+    mesh = parameters.mesh_info
+    for process_group in (
+        getattr(mesh, "shard_process_group", None),
+        getattr(mesh, "reduce_scatter_process_group", None),
+        getattr(parameters.post_forward_mesh_info, "shard_process_group", None),
+    ):
+        roles.declare(process_group, "sharded_data", "fsdp")
+    roles.declare(getattr(mesh, "replicate_process_group", None), "data", "fsdp")

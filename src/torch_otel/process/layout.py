@@ -1,0 +1,42 @@
+"""The groups that a rank belongs to, and what each is for."""
+
+from __future__ import annotations
+
+import json
+
+from torch_otel.model import names
+from torch_otel.model.records import Attributes, Group
+from torch_otel.process.attributes import members
+
+MOST_GROUPS = 32
+
+
+class Layout:
+    """Only our thread uses it. It keeps a group that the job has dropped, for the rank's exit."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, Group] = {}
+        self._texts: dict[str, str] = {}
+
+    def note(self, group: Group) -> None:
+        """The group was used, or its role has changed. Those with a role displace those without."""
+        if group.name not in self._groups and len(self._groups) >= MOST_GROUPS:
+            spare = next((name for name, each in self._groups.items() if not each.role), None)
+            if spare is None or not group.role:
+                return
+            del self._groups[spare], self._texts[spare]
+        self._groups[group.name], self._texts[group.name] = group, _text(group)
+
+    def attributes(self) -> Attributes:
+        return {names.RUN_GROUPS: list(self._texts.values())} if self._texts else {}
+
+
+def _text(group: Group) -> str:
+    known = {
+        "role": group.role,
+        "source": group.role_source,
+        "mesh_dimension": group.mesh_dimension,
+    }
+    fields = {"group": group.name, "ranks": members(group)}
+    fields.update({key: value for key, value in known.items() if value})
+    return json.dumps(fields, separators=(",", ":"))
