@@ -25,6 +25,7 @@ class Scope(NamedTuple):
 
 
 _UNKNOWN, _TORCHREC, _DDP = Scope("other"), Scope("torchrec"), Scope("ddp")
+_DEEPSPEED = Scope("deepspeed")
 
 
 class _Local(threading.local):
@@ -36,11 +37,12 @@ _local = _Local()
 
 
 class Seen:
-    """Which libraries have run in this process. A job that uses neither pays for no check."""
+    """Which libraries have run in this process. A job that uses none pays for no check."""
 
     buckets: int | None = None
     """DDP buckets issued since its last forward pass. None if no DDP model has run."""
     torchrec = False
+    deepspeed = False
 
 
 def within(scope: Scope) -> Iterator[None]:
@@ -64,6 +66,8 @@ def of(operation: str, dtype: object) -> Scope:
     """For the call that this thread is issuing."""
     if scope := _local.scope:
         return scope
+    if Seen.deepspeed and _caller().startswith("deepspeed."):
+        return _DEEPSPEED
     if Seen.buckets is not None and operation == "all_reduce" and _in_gradient_hook():
         if dtype is torch.int32:  # that is the map of used parameters
             return _DDP

@@ -5,7 +5,9 @@ from __future__ import annotations
 from opentelemetry.instrumentation.pytorch.loop import (
     checkpoints,
     data,
+    deepspeed,
     fsdp,
+    fsdp1,
     optimizers,
     phases,
     pipelines,
@@ -16,5 +18,15 @@ from torch_otel.probe import Probe
 
 
 def install(probe: Probe) -> None:
-    for part in (data, phases, optimizers, fsdp, pipelines, checkpoints, trainers):
+    for part in (
+        data,
+        phases,
+        optimizers,
+        fsdp,
+        fsdp1,
+        pipelines,
+        deepspeed,
+        checkpoints,
+        trainers,
+    ):
         part.install(probe)

@@ -24,11 +24,28 @@ _OPTIMIZER_FILE = optim.Optimizer.profile_hook_step.__code__.co_filename
 
 
 class _Local(threading.local):
-    scaling = False
+    in_wrapper = False
+
+
+_local = _Local()
+
+
+def as_one_step(probe: Probe, call: Call, optimizer: object) -> Iterator[None]:
+    """A hook's body, for a call that counts as one step however often it runs the optimizer."""
+    if _local.in_wrapper:
+        return
+    loop, depth = probe.loop, _depth() + 1
+    loop.enter_optimizer(depth)
+    _local.in_wrapper = True
+    try:
+        yield
+    finally:
+        _local.in_wrapper = False
+    if call.error is None:
+        loop.leave_optimizer(depth, id(optimizer))
 
 
 def install(probe: Probe) -> None:
-    local = _Local()
     known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def track(optimizer: Any) -> None:
@@ -43,13 +60,13 @@ def install(probe: Probe) -> None:
 
     @guarded
     def before() -> None:
-        if not local.scaling:
+        if not _local.in_wrapper:
             loop = probe.loop
             loop.enter_optimizer(_depth() if loop.optimizer_depth else 1)
 
     @guarded
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not local.scaling:
+        if not _local.in_wrapper:
             loop = probe.loop
             track(optimizer)  # one that was unpickled or copied has run no constructor
             loop.leave_optimizer(
@@ -57,17 +74,7 @@ def install(probe: Probe) -> None:
             )
 
     def scaled_step(call: Call) -> Iterator[None]:
-        if local.scaling:
-            return
-        loop, depth = probe.loop, _depth() + 1
-        loop.enter_optimizer(depth)
-        local.scaling = True
-        try:
-            yield
-        finally:
-            local.scaling = False
-        if call.error is None:
-            loop.leave_optimizer(depth, id(call.argument(1, "optimizer")))
+        return as_one_step(probe, call, call.argument(1, "optimizer"))
 
     def construct(call: Call) -> Iterator[None]:
         yield
