@@ -52,15 +52,15 @@ groups:
 
       - record: rank:pytorch_busy:seconds
         expr: |
-          max by (pytorch_run_id, pytorch_rank) (last_over_time(pytorch_step_busy_duration_seconds[2m]))
-          * on (pytorch_run_id, pytorch_rank) group_right () rank:pytorch_running:host
+          topk by (pytorch_run_id, pytorch_rank) (1, last_over_time(pytorch_step_busy_duration_seconds[2m]))
+          * on (pytorch_run_id, pytorch_rank) group_right (pytorch_pipeline_stage) rank:pytorch_running:host
 
       - alert: TorchStraggler
-        # Against the lower quartile, so that one slow rank of two stands out.
+        # Against the lower quartile, so that one slow rank of two stands out. In a pipeline, of its stage.
         expr: |
           topk by (pytorch_run_id) (3,
-            rank:pytorch_busy:seconds > on (pytorch_run_id) group_left ()
-            1.1 * quantile by (pytorch_run_id) (0.25, rank:pytorch_busy:seconds) + 0.005
+            rank:pytorch_busy:seconds > on (pytorch_run_id, pytorch_pipeline_stage) group_left ()
+            1.1 * quantile by (pytorch_run_id, pytorch_pipeline_stage) (0.25, rank:pytorch_busy:seconds) + 0.005
           )
         for: 5m
         labels:
@@ -70,9 +70,10 @@ groups:
             Rank {{ $labels.pytorch_rank }} of run {{ $labels.pytorch_run_id }}, on
             {{ $labels.host_name }}, is a straggler.
 
+      # Ranks that share a batch count it once.
       - record: run:pytorch_step_items:rate5m
         expr: |
-          sum by (pytorch_run_id, pytorch_step_item) (rate(pytorch_step_items_total{pytorch_step_mode=""}[5m]))
+          sum by (pytorch_run_id, pytorch_step_item) (rate(pytorch_job_items_total{pytorch_step_mode=""}[5m]))
 
       - alert: TorchThroughputDrop
         # The host is that of the busiest rank, the likeliest cause.

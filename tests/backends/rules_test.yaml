@@ -53,9 +53,9 @@ tests:
       - {series: 'pytorch_step_busy_duration_seconds{pytorch_run_id="a",pytorch_rank="0"}', values: 0.1x60}
       - {series: 'pytorch_step_busy_duration_seconds{pytorch_run_id="a",pytorch_rank="1"}', values: 0.104x30 0.2x30}
       - {series: 'pytorch_step_busy_duration_seconds{pytorch_run_id="b",pytorch_rank="0"}', values: 9x60}
-      - series: 'pytorch_step_items_total{pytorch_run_id="a",pytorch_rank="0",pytorch_step_item="tokens"}'
+      - series: 'pytorch_job_items_total{pytorch_run_id="a",pytorch_rank="0",pytorch_step_item="tokens"}'
         values: 0+100x30 3050+50x30
-      - series: 'pytorch_step_items_total{pytorch_run_id="b",pytorch_rank="0",pytorch_step_item="tokens"}'
+      - series: 'pytorch_job_items_total{pytorch_run_id="b",pytorch_rank="0",pytorch_step_item="tokens"}'
         values: 0+100x60
       - series: 'torch_otel_dropped_total{pytorch_run_id="a",pytorch_rank="0",torch_otel_dropped_kind="spans"}'
         values: 0x40 5x20
@@ -79,3 +79,27 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, pytorch_run_id: a, torch_otel_dropped_kind: spans, host_name: n0}
             exp_annotations: {summary: Run a is dropping spans on n0.}
+
+  - name: a heavier stage is no straggler, and a rank that is slower than its stage's others is
+    interval: 1m
+    input_series:
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="0",host_name="n0"}', values: 1x40}
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="1",host_name="n1"}', values: 1x40}
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="2",host_name="n2"}', values: 1x40}
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="3",host_name="n3"}', values: 1x40}
+      - series: 'pytorch_step_busy_duration_seconds{pytorch_run_id="a",pytorch_rank="0",pytorch_pipeline_stage="0"}'
+        values: 0.1x40
+      - series: 'pytorch_step_busy_duration_seconds{pytorch_run_id="a",pytorch_rank="1",pytorch_pipeline_stage="0"}'
+        values: 0.1x20 0.15x20
+      - series: 'pytorch_step_busy_duration_seconds{pytorch_run_id="a",pytorch_rank="2",pytorch_pipeline_stage="1"}'
+        values: 0.2x40
+      - series: 'pytorch_step_busy_duration_seconds{pytorch_run_id="a",pytorch_rank="3",pytorch_pipeline_stage="1"}'
+        values: 0.2x40
+    alert_rule_test:
+      - {eval_time: 15m, alertname: TorchStraggler, exp_alerts: []}
+      - eval_time: 35m
+        alertname: TorchStraggler
+        exp_alerts:
+          - exp_labels:
+              {severity: warning, pytorch_run_id: a, pytorch_rank: "1", pytorch_pipeline_stage: "0", host_name: n1}
+            exp_annotations: {summary: "Rank 1 of run a, on n1, is a straggler."}

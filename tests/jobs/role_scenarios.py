@@ -6,7 +6,8 @@ import scenarios
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torch_otel
@@ -59,6 +60,11 @@ def hsdp(rank):
     return train(fully_shard(net(), mesh=mesh_of("a", "b")))
 
 
+def fsdp1(rank):
+    cpu, policy = torch.device("cpu"), ModuleWrapPolicy([nn.Linear])
+    return train(FullyShardedDataParallel(net(), auto_wrap_policy=policy, device_id=cpu))
+
+
 def experts(rank):
     split(net(), mesh_of("a", "ep")["ep"])
 
@@ -77,5 +83,5 @@ def late(rank):
     train(model)
 
 
-COMPARED = [misleading_names, hsdp]
+COMPARED = [misleading_names, hsdp, fsdp1]
 scenarios.run_all([names_only, from_group, *COMPARED, experts, two_uses, late], also_bare=COMPARED)

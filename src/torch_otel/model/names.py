@@ -236,6 +236,9 @@ DEVICE_IDLE_TIME = _metric(
     "pytorch.step.device.idle.time", "counter", "s", "Time in which the device waited for the host"
 )
 ITEMS = _metric("pytorch.step.items", "counter", "{item}", "Items this rank processed")
+JOB_ITEMS = _metric(
+    "pytorch.job.items", "counter", "{item}", "Items that this rank counts for the job"
+)
 THROUGHPUT = _metric("pytorch.step.throughput", "gauge", "{item}/s", "Rate in the last step")
 EPOCH_RATE = _metric("pytorch.epoch.throughput", "gauge", "{item}/s", "Rate in the last epoch")
 MEMORY_USAGE = _metric("pytorch.memory.usage", "gauge", "By", "Memory in use")

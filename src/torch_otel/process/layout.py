@@ -17,6 +17,8 @@ class Layout:
     def __init__(self) -> None:
         self._groups: dict[str, Group] = {}
         self._texts: dict[str, str] = {}
+        self._sharing: dict[str, tuple[str, int]] = {}
+        """The role and lowest rank of each group whose members work on the same samples."""
 
     def note(self, group: Group) -> None:
         """The group was used, or its role has changed. Those with a role displace those without."""
@@ -26,6 +28,20 @@ class Layout:
                 return
             del self._groups[spare], self._texts[spare]
         self._groups[group.name], self._texts[group.name] = group, _text(group)
+        self._sharing.pop(group.name, None)
+        if group.role and group.role in names.SHARING_ROLES:
+            self._sharing[group.name] = group.role, min(group.ranks)
+
+    def counts_for_job(self, rank: int, stage: int | None) -> bool:
+        """Of the ranks that work on the same samples, the lowest counts them, or a pipeline's first.
+
+        `stage` is the first that this rank runs, where a schedule says so.
+        """
+        return not stage and all(
+            lowest == rank
+            for role, lowest in self._sharing.values()
+            if role != "pipeline" or stage is None
+        )
 
     def attributes(self) -> Attributes:
         return {names.RUN_GROUPS: list(self._texts.values())} if self._texts else {}

@@ -37,7 +37,10 @@ class Processor:
         self.sampling = Sampling(recorder, writer.samples)
         self.traces = Traces(recorder, writer, self.sampling, self.state.device)
         self.traces.facts, self.traces.history.notes = self.state.facts, self.state.run_notes
-        self.traces.history.summaries = [self.state.calls.layout.attributes]
+        self.traces.history.summaries = [
+            self.state.calls.layout.attributes,
+            self.totals.by_group.attributes,
+        ]
         self.exited = False
         self._recorder, self._timeline = recorder, self.state.timeline
         self._epochs = Epochs(self.traces, self.totals, recorder.clock)
@@ -164,10 +167,17 @@ class Processor:
         if lane is None:
             self._keep_what_outlives(step)
         if not first.joined and not first.failure:
+            self._note_place(step)
             self.totals.add_step(first.mode, measured)
             if first.epoch:
                 self._epochs.add_step(first.epoch, measured.end, measured.items, lane)
         state.device.forget_before(step.end)
+
+    def _note_place(self, step: ClosedStep) -> None:
+        totals, rank = self.totals, self._recorder.identity.rank
+        if stages := step.attributes.get(names.LOCAL_STAGES):
+            totals.stage = min(stages)
+        totals.counts_for_job = self.state.calls.layout.counts_for_job(rank, totals.stage)
 
     def _keep_what_outlives(self, untraced: ClosedStep) -> None:
         for call in self.state.calls.unfinished.values():

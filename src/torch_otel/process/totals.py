@@ -13,6 +13,7 @@ from torch_otel.model import names
 from torch_otel.model.limits import admit
 from torch_otel.model.names import Metric
 from torch_otel.model.records import Attributes, Measured
+from torch_otel.process.call_totals import CallTotals
 from torch_otel.process.figures import Figures
 from torch_otel.process.work import Collective
 
@@ -41,6 +42,11 @@ class Totals:
     def __init__(self) -> None:
         self.measured: dict[Metric, dict[Labels, Measured]] = {}
         """The gauges that instrumentors set."""
+        self.by_group = CallTotals()
+        self.counts_for_job = True
+        """False on a rank whose samples another rank counts too."""
+        self.stage: int | None = None
+        """In a pipeline, the first that this rank runs."""
         self._phases = {*names.PHASES, names.GRAPH_PHASE}
         self._series: dict[tuple[str, str, str], _Series] = {}
         self._group_labels: set[str] = set()
@@ -54,12 +60,15 @@ class Totals:
         series = self._series_of(call)
         series.calls += 1
         series.size += call.request.size
+        self.by_group.add_call(call)
 
     def add_duration(self, call: Collective, seconds: float) -> None:
         self._series_of(call).durations.append(seconds)
+        self.by_group.add_duration(call, seconds)
 
     def add_error(self, call: Collective) -> None:
         self._series_of(call).errors += 1
+        self.by_group.add_error(call)
 
     def add_step(self, mode: str, figures: Figures) -> None:
         labels = _mode_labels(mode)
@@ -82,7 +91,10 @@ class Totals:
 
     def add_items(self, mode: str, items: dict[str, float]) -> None:
         for unit, count in items.items():
-            self._sums[names.ITEMS, self._item_labels(mode, unit)] += count
+            labels = self._item_labels(mode, unit)
+            self._sums[names.ITEMS, labels] += count
+            if self.counts_for_job:
+                self._sums[names.JOB_ITEMS, labels] += count
 
     def add_measured(self, record: Measured) -> None:
         metric, labels = record.metric, tuple(record.labels.items())
@@ -126,7 +138,8 @@ class Totals:
                 if now < record.stale_at:
                     yield metric, record.value, dict(record.labels)
         if len(busy := self._busy.copy()) >= 5:
-            yield names.BUSY_DURATION, statistics.median(busy), {}
+            stage = {} if self.stage is None else {names.STAGE: self.stage}
+            yield names.BUSY_DURATION, statistics.median(busy), stage
 
     def group_label(self, label: str) -> str:
         return admit(self._group_labels, label, MOST_GROUP_LABELS)

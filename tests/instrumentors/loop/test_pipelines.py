@@ -71,6 +71,11 @@ def test_a_step_describes_its_schedule_and_counts_its_batch_once(scenarios, name
             assert lane.get("step.items.samples") == samples
 
 
+def test_only_the_first_stage_counts_items_for_the_job(scenarios, name):
+    (point,) = scenarios.read(name).metric("pytorch.job.items")
+    assert (point.attributes["pytorch.rank"], point.value) == (0, 48)
+
+
 def test_zero_bubble_splits_backward(scenarios):
     spans = scenarios.read("zero_bubble").named("backward")
     assert {"inputs", "weights"} <= {span.get("pipeline.gradients") for span in spans}
