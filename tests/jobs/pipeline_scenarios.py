@@ -91,6 +91,10 @@ def zero_bubble(rank):
 
 
 def zero_bubble_v(rank):
+    if not issubclass(
+        pipelining.ScheduleZBVZeroBubble, pipelining.schedules._PipelineScheduleRuntime
+    ):
+        return None  # on torch 2.8 a rank sends to itself, which Gloo can't do
     return train(*build(pipelining.ScheduleZBVZeroBubble, [rank, 3 - rank]))
 
 
@@ -136,12 +140,13 @@ def declared(rank):
     for batch in loader():
         with torch_otel.step():
             run(batch)
+    return []
 
 
 def evaluating(rank):
-    run, parameters = build(pipelining.Schedule1F1B, [rank])
     if not hasattr(pipelining.Schedule1F1B, "eval"):
         return None
+    run, parameters = build(pipelining.Schedule1F1B, [rank])
     return train(run, parameters, after_step=lambda: [run(batch, "eval") for batch in loader(2)])
 
 
