@@ -78,12 +78,12 @@ class Loop:
     def in_phase(self) -> bool:
         return self._here().phases.current is not None
 
-    def enter(self, name: str) -> Began | None:
+    def enter(self, name: str, microbatch: Mapping[str, Any] | None = None) -> Began | None:
         """None where the phase isn't recorded, such as inside another."""
         if self._graphs.open and (graph := self._graphs.being_captured()):
             graph.trains |= name == "backward"
             return None
-        return self._here().enter(name)
+        return self._here().enter(name, microbatch)
 
     def leave(self, phase: Began, error: BaseException | None = None) -> None:
         self._here().leave(phase, error)
@@ -95,6 +95,14 @@ class Loop:
 
     def leave_autograd(self, entered: StepMachine) -> None:
         self._threads.in_backward.remove(entered)
+
+    def begin_schedule(self, attributes: Mapping[str, Any], *, trains: bool) -> None:
+        """A pipeline starts on a batch. Until it ends, only its microbatches have phases."""
+        if not (self._graphs.open and self._graphs.being_captured()):
+            self._here().begin_schedule(attributes, trains=trains)
+
+    def end_schedule(self, error: BaseException | None = None) -> None:
+        self._here().end_schedule(error)
 
     def trains_on_device(self, index: int) -> None:
         if self._here().drives:
