@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu lint bench bench-diagnosis bench-exits bench-gpu bench-scale versions servers simulated-gpu
+.PHONY: demo test test-quick test-gpu lint bench bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -41,6 +41,10 @@ bench-exits: .venv/development
 
 bench-gpu: .venv/development
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+bench-layouts: .venv/development
+	$(BIN)/python -m benchmarks.layouts $(ARGS)
+	$(BIN)/python -m benchmarks.replay
 
 bench-scale: .venv/development servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -63,9 +63,12 @@ def accuracy():
     for layout, backend in itertools.product(LAYOUTS, BACKENDS):
         cells = []
         for more in (["--fault", "slow"], ["--fault", "slow", "--sync-every", 10], []):
-            findings = run(*layout_job(layout, backend, *more))[1]["findings"]
+            summary = run(*layout_job(layout, backend, *more))[1]
+            findings = summary["findings"]
             said = (f"rank {f['ranks'][0]}, {f['seconds_per_step'] * 1e3:.1f} ms" for f in findings)
-            cells.append("; ".join(said) or "no finding")
+            cells.append(
+                "; ".join(said) or (summary["verdict"] if summary["bottlenecks"] else "no finding")
+            )
         print(f"| {layout} | {backend} | {' | '.join(cells)} |")
 
 

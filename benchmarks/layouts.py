@@ -12,7 +12,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tests.support import gpu
-from tests.support.launching import Job, report
+from tests.support.launching import Job
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.load import sources
+from torch_otel.report.render.summary import summarize
 
 LAYOUTS = ("ddp", "fsdp", "fsdp1", "tp", "tp-fsdp", "pipeline", "pipeline-fsdp")
 RANKS, JITTER, STEPS = 4, 0.1, 16
@@ -32,7 +35,12 @@ def run(device, layout, seed, *more):
     settings = gpu.for_ranks(RANKS) if device == "cuda" else {}
     with tempfile.TemporaryDirectory() as folder, Job(folder) as job:
         job.ranks("parallel_job.py", *words, ranks=RANKS, **settings).wait()
-        return job.results("counters")[0]["seconds"], report(job.out)
+        return job.results("counters")[0]["seconds"], report(job)
+
+
+def report(job):
+    loaded = sources.load(str(job.out))
+    return summarize(Analysis(loaded.run), loaded)
 
 
 def said(summary):

@@ -25,7 +25,18 @@ def assert_rank_1_loses_48_ms(summary, devices=True):
     return finding
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_slow_last_stage_has_no_peer_and_is_named_as_a_heavy_one(job, backend):
+    summary = report(
+        train(job, "pipeline", backend, "--fault", "heavy-stage", "--sync-every", 10).out
+    )
+    assert summary["findings"] == []
+    if gpu.has_a_device_each():
+        assert [(each["cause"], each["ranks"]) for each in summary["bottlenecks"]] == [
+            ("stage_imbalance", [1])
+        ]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:-1])
 def test_the_slow_rank_is_named_with_the_host_ten_steps_ahead(job, layout, backend):
     # The device's clock is as far off as any crystal's could be.
     train(

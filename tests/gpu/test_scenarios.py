@@ -142,13 +142,14 @@ def test_every_step_is_measured_and_overlapped_calls_are_timed_in_every_nth(scen
 
 
 @gpu.only_simulated
-def test_events_are_few_and_reused_and_zero_turns_them_off(scenarios, bare):
+def test_events_are_few_and_reused_and_zero_turns_them_off(scenarios, bare, backend):
     def added(scenario, name):
         return counted(scenarios, scenario, name)[0] - counted(bare, scenario, name)[0]
 
     assert added("every_tenth", "events_created") < 40
     # Two for the fetch, for backward, for the optimizer, for the call that blocks and for the wait.
-    assert added("every_tenth", "events_recorded") == pytest.approx(100 * 10 + 10 * 2, abs=8)
+    a_step = 12 if backend == "nccl2" else 10  # torch also calls wait() on its blocking calls
+    assert added("every_tenth", "events_recorded") == pytest.approx(100 * a_step + 10 * 2, abs=8)
     assert added("timing_off", "events_recorded") == 0
 
 

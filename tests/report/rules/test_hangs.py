@@ -14,7 +14,7 @@ def test_the_rank_that_never_arrived_is_named_with_its_stack():
     (finding,) = hung().findings()
     assert (
         finding.summary
-        == "Rank 1 (on node1) never arrived at all_reduce (group 0, sequence 6), in step 5."
+        == "Rank 1 (on node1) never arrived at all_reduce (sequence 6 of group 0 of ranks 0-2), in step 5."
     )
     assert (finding.cause, finding.stacks) == ("not_arrived", {"1": "the stack of rank 1"})
 

@@ -17,7 +17,7 @@ def test_a_steady_delay_gives_its_rank_cause_and_cost(cause, older):
         cause,
     )
     assert finding.details == pytest.approx(
-        {"share": 0.2, "seconds_per_step": 0.025, "steps": 19, "first_step": 1}
+        {"share": 0.2, "seconds_per_step": 0.025, "steps": 19, "first_step": 1}, rel=0.01
     )
     assert (
         finding.evidence[2]

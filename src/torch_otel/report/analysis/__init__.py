@@ -143,10 +143,9 @@ class Analysis:
         for step, by_rank in self._outlines.items():
             rows = {rank: self.rows[rank][step] for rank in by_rank}
             with contextlib.suppress(ValueError):  # its calls don't match up
-                graph = Graph(by_rank, {rank: sum(row.own) for rank, row in rows.items()})
-                graphs[step] = Step(
-                    step, graph, median(row.period for row in rows.values()), graph.run()
-                )
+                actual = median(row.period for row in rows.values())
+                graph = Graph(by_rank, {rank: sum(row.own) for rank, row in rows.items()}, actual)
+                graphs[step] = Step(step, graph, actual, graph.run())
         return {number: step for number, step in graphs.items() if step.replayed > 0}
 
     def step_number(self, rank: int, own: int) -> int:

@@ -16,7 +16,7 @@ from torch_otel.report.analysis.graph import Compute, Graph
 from torch_otel.report.analysis.replay import Replay, requests
 
 _NEGLIGIBLE_SHARE = 0.002
-_EDGES_TO_SPEND = 8_000_000
+_EDGES_TO_SPEND = 5_000_000
 _MOST_REPLAYS = 24
 _KEYS = {"ranks": "rank", "stages": "stage", "phases": "phase", "groups": "group"}
 

@@ -2,7 +2,8 @@
 
 A rank's compute runs in order. A call starts when its last member has issued it and the one before
 it in the same queue has ended, and a rank goes on from a wait when its calls have ended. No two
-ranks' clocks are compared: every rank starts at 0, and only durations are used.
+ranks' clocks are compared: only durations are used. The step is run twice in a row, because a rank
+that finishes early, as a pipeline's last stage does, starts the next one early.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ _PROMPT_S = 0.001
 """A wait that begins this soon after a call was issued ends when the call does."""
 _BLOCKED_S = 0.0002
 """A wait that lasts this long was held up by its last call."""
+_OVERSHOOT = 1.05
 _WAIT_ENDS, _PHASE_ENDS, _PHASE_BEGINS, _ISSUES, _WAIT_BEGINS = range(5)
 _COMPUTE, _ISSUE, _AWAIT = range(3)
 
@@ -36,8 +38,10 @@ class Graph:
     Raises `ValueError` if the ranks' calls can't be put in any order.
     """
 
-    def __init__(self, outlines: Mapping[int, Outline], own_times: Mapping[int, float]) -> None:
-        """`own_times` has each rank's own time in the step and the gap before it."""
+    def __init__(
+        self, outlines: Mapping[int, Outline], own_times: Mapping[int, float], actual: float
+    ) -> None:
+        """`own_times` has each rank's own time in the step and the gap before it, which took `actual`."""
         self.parts: list[Compute | Request | None] = [None]
         self.seconds = [0.0]
         self._by_key: dict[Hashable, int] = {}
@@ -51,7 +55,12 @@ class Graph:
         # node has the number of its part. An edge has a source, a target, a part, and the share of
         # that part's duration that it lasts.
         self._edges: list[tuple[int, int, int, float]] = []
+        self._starts = range(len(self.seconds), len(self.seconds) + len(lanes))
+        self._ends = list(self._starts)
         self._nodes = self._connect(lanes)
+        if self._inexact and self.run() > _OVERSHOOT * actual:
+            for part in self._inexact:  # even the quickest of their kind was mostly waiting
+                self.seconds[part] = 0.0
         del self._by_key, self._members, self._before, self._inexact, self._seen_end
 
     def __len__(self) -> int:
@@ -59,13 +68,14 @@ class Graph:
 
     def run(self, seconds: Sequence[float] | None = None) -> float:
         """How long the step takes if each part takes these seconds. Minus infinity cuts a call out."""
-        return self._times(seconds or self.seconds)[-1]
+        times = self._second_run(seconds or self.seconds)
+        return max(times[node] for node in self._ends) - max(times[node] for node in self._starts)
 
     @cached_property
     def critical_path(self) -> dict[int, float]:
         """By part, its seconds on the chain that decides the step's length. No other part matters."""
-        times, on_path = self._times(self.seconds), defaultdict[int, float](float)
-        node = self._nodes - 1
+        times, on_path = self._second_run(self.seconds), defaultdict[int, float](float)
+        node = max(self._ends, key=times.__getitem__)
         for source, target, part, share in reversed(self._edges):
             if target == node:
                 length = self.seconds[part] * share
@@ -74,8 +84,13 @@ class Graph:
                     node = source
         return on_path
 
-    def _times(self, seconds: Sequence[float]) -> list[float]:
+    def _second_run(self, seconds: Sequence[float]) -> list[float]:
+        first = self._times(seconds, [0.0] * len(self._starts))
+        return self._times(seconds, [first[node] for node in self._ends])
+
+    def _times(self, seconds: Sequence[float], starts: list[float]) -> list[float]:
         times = [0.0] * self._nodes
+        times[self._starts.start : self._starts.stop] = starts
         for source, target, part, share in self._edges:
             time = times[source] + seconds[part] * share
             if time > times[target]:
@@ -179,7 +194,7 @@ class Graph:
     def _connect(self, lanes: list[list[tuple[int, int, float]]]) -> int:
         """Advance each rank until it awaits a call that some member has yet to issue."""
         seconds, missing, before = self.seconds, self._members, self._before
-        places, at, nodes = [0] * len(lanes), [0] * len(lanes), len(seconds)
+        places, at, nodes = [0] * len(lanes), self._ends, self._starts.stop
         runnable, blocked = list(range(len(lanes))), defaultdict[int, list[int]](list)
         add = self._edges.append
         while runnable:
@@ -208,8 +223,7 @@ class Graph:
             places[number], at[number] = place, node
         if blocked:
             raise ValueError("the ranks wait for each other")
-        self._edges += [(node, nodes, 0, 0.0) for node in at]
-        return nodes + 1
+        return nodes
 
 
 def _key(rank: int, request: Request, sequence: int, index: int) -> Hashable:

@@ -16,12 +16,11 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
         return []
     seconds = filling(pipeline, replay)
     share = seconds / 2 / replay.replayed * analysis.steady_share
-    if share < thresholds.BOTTLENECK_SHARE or seconds < thresholds.LATE_S:
-        return []
-    # Smaller microbatches run less efficiently, so this gain is a bound. A heavy stage's is not, and
-    # balancing changes the bubble. Its evidence has this figure.
-    heavy = stage_imbalance.find(analysis, stragglers)
-    if heavy and share < heavy[0].share + thresholds.GAIN_ACCURACY:
+    # Smaller microbatches run less efficiently, so this gain is a bound and must be clearly more
+    # than others need. That goes for a heavy stage too, whose evidence has this figure.
+    heavy = (each.share for each in stage_imbalance.find(analysis, stragglers))
+    least = max(heavy, default=thresholds.BOTTLENECK_SHARE) + thresholds.GAIN_ACCURACY
+    if share < least or seconds < thresholds.LATE_S:
         return []
     count = pipeline.microbatches
     twice = f"{2 * count} microbatches in place of {count}" if count else "twice the microbatches"

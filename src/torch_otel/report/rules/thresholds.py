@@ -77,6 +77,8 @@ INTERRUPTED_WAIT_STEPS = 5
 
 BOTTLENECK_SHARE = 0.1
 """Every job could be a little quicker, so only a fix that would win this much is worth a change."""
+GAIN_ACCURACY = 0.05
+"""Two predicted gains that are closer than this can't be told apart."""
 FEW_VARIED_STEPS = 8
 """With fewer steps, a rank that happens to be slowest can't be told from one that always is."""
 HIDDEN_SHARE = 0.5
@@ -96,5 +98,3 @@ MOST_TABLES = 3
 """A few tables make most of a rank's load, and the plan's own table lists the rest."""
 MOST_EVIDENCE = 8
 """A finding should fit on a screen, so it lists no more waits or sides than this."""
-GAIN_ACCURACY = 0.05
-"""Two predicted gains that are closer than this can't be told apart."""

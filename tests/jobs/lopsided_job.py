@@ -1,0 +1,26 @@
+"""TorchRec with whole tables on ranks, of which one table has far more lookups than the rest."""
+
+import torch
+import torch.distributed as dist
+import torchrec_job
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.planner import ParameterConstraints
+from torchrec_job import BATCH, FEATURES, ROWS, Batch
+
+IDS = {feature: 20_000 if feature == "f2" else 1 for feature in FEATURES}
+
+dist.init_process_group("gloo")
+model, optimizer, plan = torchrec_job.build(
+    {
+        f"t_{feature}": ParameterConstraints(sharding_types=["table_wise"], pooling_factors=[ids])
+        for feature, ids in IDS.items()
+    }
+)
+lengths = torch.tensor(list(IDS.values()), dtype=torch.int32).repeat_interleave(BATCH)
+sparse = KeyedJaggedTensor(FEATURES, torch.randint(ROWS, (int(lengths.sum()),)), lengths=lengths)
+for batch in torchrec_job.batches(dist.get_rank(), 16):
+    model(Batch(batch.dense, sparse, batch.labels))[0].backward()
+    optimizer.step()
+print("holder", plan.plan["ebc"]["t_f2"].ranks[0], flush=True)
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,145 @@
+"""Pipelines that no library declares. True gains come from making the job again without the fault."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.report import pipelines
+from tests.report.building import Builder
+from torch_otel.model import outline
+from torch_otel.model.outline import Outline, Request
+from torch_otel.report.analysis import roles
+from torch_otel.report.analysis.graph import Graph
+
+
+def even(rank):
+    return 0.01
+
+
+def gain(slow, fixed):
+    return pytest.approx(
+        1 - pipelines.step_seconds(*fixed) / pipelines.step_seconds(*slow), abs=0.01
+    )
+
+
+def causes(summary):
+    return [(each["cause"], each["ranks"]) for each in summary["bottlenecks"]]
+
+
+@given(st.integers(2, 4), st.integers(1, 3), st.integers(1, 5), st.randoms(use_true_random=False))
+def test_a_step_replays_to_its_real_length_after_packing(stages, replicas, microbatches, noise):
+    seconds = [noise.uniform(0.005, 0.05) for _ in range(stages * replicas)]
+    made = pipelines.outlines(stages, replicas, microbatches, seconds.__getitem__)
+    read = {rank: outline.unpack(outline.pack(each)) for rank, each in made.items()}
+    graph = Graph(read, {rank: 3 * microbatches * seconds[rank] for rank in made}, made[0].seconds)
+    transfers = 2 * (stages + microbatches) * pipelines.TRANSFER_S  # whose ends no sender saw
+    assert graph.run() == pytest.approx(made[0].seconds, rel=0.05, abs=transfers)
+
+
+def test_a_delay_that_a_rank_absorbs_by_finishing_early_costs_nothing():
+    made = pipelines.outlines(2, 1, 4, even)
+    own = {0: 0.12, 1: 0.12}
+    step = Graph(made, own, made[0].seconds).run()
+    # The last stage is through 20 ms before the first, and has its first input 10 ms into the next.
+    assert Graph(made, own | {1: 0.145}, step).run() == pytest.approx(step)
+    assert Graph(made, own | {0: 0.145}, 1).run() == pytest.approx(step + 0.025)
+
+
+@given(st.integers(0, 150))
+def test_an_outline_that_was_cut_is_refused(length):
+    with pytest.raises(ValueError, match=r"."):
+        outline.unpack(outline.pack(pipelines.outlines(2, 2, 8, even)[0])[:length])
+
+
+def test_a_healthy_pipeline_has_its_layout_and_counts_each_sample_once():
+    summary = pipelines.job(4, 2, 32, even).report()
+    assert (summary["findings"], summary["bottlenecks"]) == ([], [])
+    assert summary["layout"] == {"data": 2, "tensor": 1, "pipeline": 4}
+    assert {(each["group"][:2], each["role"], each["inferred"]) for each in summary["groups"]} == {
+        ("pp", "pipeline", True),
+        ("dp", "data", True),
+    }
+    rate = 2 * 8 / pipelines.step_seconds(4, 2, 32, even)
+    assert summary["throughput"]["samples"]["per_second"] == pytest.approx(rate)
+    assert summary["pipeline"]["theoretical_bubble"] == pytest.approx(3 / 35)
+
+
+def test_stages_are_inferred_however_many_microbatches_there_are():
+    assert pipelines.job(3, 1, 256, even, steps=2).report()["layout"]["pipeline"] == 3
+
+
+@pytest.mark.parametrize("culprit", range(4))
+def test_one_slow_rank_of_two_stages_and_two_replicas_is_named_alone_and_priced(culprit):
+    shape = 2, 2, 16, lambda rank: 0.015 if rank == culprit else 0.01
+    summary = pipelines.job(*shape).report()
+    (finding,) = summary["findings"]
+    assert (finding["ranks"], causes(summary)) == ([culprit], [])
+    assert finding["share"] == gain(shape, (2, 2, 16, even))
+    assert summary["replay"]["gains"]["ranks"][0]["rank"] == culprit
+
+
+def test_a_slow_rank_that_hides_behind_a_heavy_stage_is_worth_little():
+    shape = 2, 2, 16, [0.013, 0.01, 0.02, 0.02].__getitem__
+    summary = pipelines.job(*shape).report()
+    (finding,) = summary["findings"]
+    assert finding["ranks"] == [0]
+    assert finding["share"] == gain(shape, (2, 2, 16, [0.01, 0.01, 0.02, 0.02].__getitem__))
+    assert causes(summary) == [("stage_imbalance", [2, 3])]
+    assert summary["verdict"] == summary["bottlenecks"][0]["summary"]
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_heavy_stage_is_no_straggler_and_is_priced_by_balancing(stage):
+    shape = 4, 2, 16, lambda rank: 0.018 if rank // 2 == stage else 0.01
+    summary = pipelines.job(*shape).report()
+    assert (summary["findings"], causes(summary)) == (
+        [],
+        [("stage_imbalance", [2 * stage, 2 * stage + 1])],
+    )
+    assert summary["bottlenecks"][0]["share"] == gain(shape, (4, 2, 16, lambda rank: 0.012))
+    assert f"Move 33% of stage {stage}'s work" in summary["bottlenecks"][0]["advice"]
+
+
+def test_a_bubble_is_priced_by_twice_the_microbatches():
+    summary = pipelines.job(4, 1, 2, lambda rank: 0.04).report()
+    assert causes(summary) == [("pipeline_bubble", [0, 1, 2, 3])]
+    assert summary["pipeline"]["bubble"] == pytest.approx(0.6, abs=0.01)
+    assert summary["bottlenecks"][0]["share"] == gain(
+        (4, 1, 2, lambda rank: 0.04), (4, 1, 4, lambda rank: 0.02)
+    )
+
+
+def test_a_replay_that_is_far_from_the_real_step_prices_nothing():
+    summary = pipelines.job(2, 2, 16, [0.015, 0.01, 0.01, 0.01].__getitem__, stretch=1.3).report()
+    assert summary["replay"]["error"] < -0.1
+    assert (summary["replay"]["lost"], summary["findings"][0]["share"], causes(summary)) == (
+        None,
+        None,
+        [],
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("spread", "expected"), [(0.2, ["imbalance"]), (0.004, [])])
+def test_work_that_varies_at_random_blames_no_rank(seed, spread, expected):
+    noise = random.Random(seed)
+    summary = Builder(4).train(40, lambda *_: {"forward": noise.uniform(0, spread)}).report()
+    assert (summary["findings"], [cause for cause, _ in causes(summary)]) == ([], expected)
+
+
+@pytest.mark.parametrize(
+    ("calls", "role"),
+    [
+        ([("all_reduce", 0.5)] * 2 + [("all_reduce", 1.5)], "tensor"),
+        ([("all_to_all", 0.5)] * 2 + [("all_to_all", 1.5)], "expert"),
+        ([("all_gather", 0.5), ("reduce_scatter", 1.5)], "sharded_data"),
+        ([("all_reduce", 1.5)], "data"),
+        ([("broadcast", 0.5)], None),
+    ],
+)
+def test_a_role_follows_from_traffic_or_stays_unknown(calls, role):
+    made = [(Request(name, "g", None, "other", 4096), 1, at, None) for name, at in calls]
+    step = Outline(2, [("forward", 0, 1), ("backward", 1, 2)], made, [])
+    assert roles.of_collectives(step).get("g") == role
