@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 from tests.report import pipelines
 from tests.report.building import Builder
-from torch_otel.model import outline
+from torch_otel.model import names, outline
 from torch_otel.model.outline import Outline, Request
+from torch_otel.report import rules
 from torch_otel.report.analysis import roles
 from torch_otel.report.analysis.graph import Graph
+from torch_otel.report.load.run import Stage
 
 
 def even(rank):
@@ -143,3 +145,71 @@ def test_a_role_follows_from_traffic_or_stays_unknown(calls, role):
     made = [(Request(name, "g", None, "other", 4096), 1, at, None) for name, at in calls]
     step = Outline(2, [("forward", 0, 1), ("backward", 1, 2)], made, [])
     assert roles.of_collectives(step).get("g") == role
+
+
+@pytest.mark.parametrize("missing", [0, 2, 4])
+def test_a_missing_rank_makes_no_straggler_of_a_heavier_stage(missing):
+    builder = pipelines.job(4, 2, 8, lambda rank: 0.013 if rank >= 6 else 0.01)
+    whole = builder.report()["throughput"]
+    builder.spans = [span for span in builder.spans if span.attributes[names.RANK] != missing]
+    summary = builder.report()
+    assert (
+        [f for f in summary["findings"] if f["kind"] == "straggler"],
+        summary["throughput"],
+    ) == ([], whole)
+
+
+def test_a_ring_among_a_stages_ranks_does_not_hide_the_pipeline():
+    made = pipelines.outlines(3, 2, 4, even)
+    for rank, each in made.items():
+        start = each.phases[0][1] + 0.001
+        for name in ("send", "recv"):
+            each.calls.append(
+                (
+                    Request(name, f"ring{rank // 2}", rank ^ 1, "other", 4096),
+                    1,
+                    start,
+                    start + 0.001,
+                )
+            )
+    assert [chain for chain, _ in roles.pipelines(made).chains] == [[0, 2, 4], [1, 3, 5]]
+
+
+@pytest.mark.parametrize("steps", [2, 3, 5])
+def test_one_slow_rank_never_makes_its_stage_heavy(steps):
+    builder = pipelines.job(2, 2, 8, lambda rank: 0.03 if rank == 3 else 0.01, steps=steps)
+    assert causes(builder.report()) == []
+
+
+def test_a_light_stage_is_named_as_such():
+    (found,) = pipelines.job(4, 2, 16, lambda rank: 0.002 if rank >= 6 else 0.01).report()[
+        "bottlenecks"
+    ]
+    assert (found["ranks"], "stage 3 has only 20%" in found["summary"]) == (
+        [0, 1, 2, 3, 4, 5],
+        True,
+    )
+
+
+def test_stragglers_beyond_those_listed_are_no_imbalance():
+    noise = random.Random(1)
+    builder = Builder(64).train(
+        12, lambda _, rank: {"forward": 0.05 * (rank < 24) + noise.uniform(0, 0.002)}
+    )
+    assert causes(builder.report()) == []
+
+
+@pytest.mark.parametrize(
+    ("forward", "blamed"),
+    [
+        ([8, 10, 10, 10], []),
+        ([8, 15, 10, 10], [[1]]),
+        ([15, 10, 10, 10], [[0]]),
+        ([10, 10, 10, 15], []),
+    ],
+)
+def test_lone_stages_with_equal_parameters_are_peers_but_the_ends_are_no_yardstick(forward, blamed):
+    analysis = pipelines.job(4, 1, 8, lambda rank: forward[rank] / 1000).analysis()
+    for number, rank in analysis.run.ranks.items():
+        rank.pipeline = Stage("ScheduleGPipe", 4, 8, [number], 1000)
+    assert [finding.ranks for finding in rules.diagnose(analysis)] == blamed

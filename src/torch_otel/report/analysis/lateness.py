@@ -30,9 +30,7 @@ def groups(analysis: Analysis) -> Iterator[list[int]]:
     """Ranks that can be compared: they do the same work, and communicate in their steps."""
     run, layout = analysis.run, analysis.layout
     memberships = {frozenset(run.members[group]) for group in run.step_groups}
-    if (
-        layout.stages or not memberships
-    ):  # a stage's replicas are all held together by the pipelines
+    if layout.stages or not memberships:  # the pipelines hold all of a stage's replicas together
         memberships = {frozenset(run.ranks)}
     for members in memberships:
         by_work = defaultdict(list)
@@ -53,6 +51,18 @@ def lead(analysis: Analysis, rank: int, late: Lateness, fixed: set[int]) -> floa
 
 def by_rank(analysis: Analysis, members: list[int]) -> dict[int, list[Lateness]]:
     """Each member's lateness in every step that another member has too, in order."""
+    stages = analysis.layout.stages
+    later = [rank for rank in members if stages.get(rank)]
+    if 0 < len(later) < len(members):
+        # A first stage computes no gradient for its input, so it is no yardstick for the others.
+        first = {
+            rank: each for rank, each in _compare(analysis, members).items() if rank not in later
+        }
+        return first | _compare(analysis, later)
+    return _compare(analysis, members)
+
+
+def _compare(analysis: Analysis, members: list[int]) -> dict[int, list[Lateness]]:
     by_step: dict[int, list[tuple[float, int]]] = defaultdict(list)
     for rank in members:
         for step, row in analysis.rows[rank].items():

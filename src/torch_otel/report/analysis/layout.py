@@ -35,13 +35,12 @@ class Layout:
             n: rank.pipeline.first_stage for n, rank in run.ranks.items() if rank.pipeline
         }
         """By rank, its place in its pipeline. Empty for a job with none."""
-        chains = [] if self.stages else roles.pipelines(outlines)
+        chains, self._links = roles.pipelines({} if self.stages else outlines)
         for chain, groups in chains:
             self.stages.update({rank: place for place, rank in enumerate(chain)})
             for group in groups:
                 self.roles.setdefault(group, Role("pipeline", "traffic"))
         self._infer_collectives(outlines)
-        self._chains = [chain for chain, _ in chains]
         self._stage_sizes = Counter(self.stages.values())
 
     @property
@@ -55,17 +54,19 @@ class Layout:
 
     def replicas(self) -> list[set[int]]:
         """The sets of ranks that work on the same samples."""
-        sets = {rank: {rank} for rank in self._run.ranks}
+        sets = {rank: {rank} for rank in (*self._run.ranks, *self._run.missing_ranks)}
         sharing = [
             self._run.members[group]
             for group, role in self.roles.items()
             if role.name in names.SHARING_ROLES and not (role.name == "pipeline" and role.inferred)
         ]
-        for members in (*sharing, *self._chains):
+        for members in (*sharing, *self._links):
             distinct = {id(sets[rank]): sets[rank] for rank in members if rank in sets}
             merged = set[int]().union(*distinct.values())
             sets.update(dict.fromkeys(merged, merged))
-        return list({id(each): each for each in sets.values()}.values())
+        return [
+            each & self._run.ranks.keys() for each in {id(s): s for s in sets.values()}.values()
+        ]
 
     def work_of(self, rank: int) -> Hashable:
         """Equal for ranks that do the same work, which only they can be compared on.
@@ -74,6 +75,8 @@ class Layout:
         parameters, apart from the last, which computes the loss too.
         """
         stage = self.stages.get(rank)
+        if stage is None and (self.stages or self._links):
+            return "unplaced", rank  # its pipeline has a missing rank, so its stage is unknown
         if stage is None or self._stage_sizes[stage] > 1:
             return stage
         pipeline = self._run.ranks[rank].pipeline

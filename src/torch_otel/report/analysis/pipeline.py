@@ -68,9 +68,10 @@ def filling(pipeline: Pipeline, replay: Replay) -> float:
 
 
 def _infer_shape(first_stage: Outline, ranks: int) -> tuple[int, int | None]:
-    """A first stage that sends to one rank sends each microbatch once. With more, it is interleaved."""
+    """A first stage that sends to one rank sends each microbatch once. An interleaved one sends more."""
     sends = [request.peer for request, *_ in first_stage.calls if request.operation == "send"]
-    return ranks, len(sends) if len(set(sends)) == 1 else None
+    passes = sum(kind == "backward" for kind, _, _ in first_stage.phases)
+    return ranks, len(sends) if len(set(sends)) == 1 and passes in (0, len(sends)) else None
 
 
 def _waiting_for_stages(outline: Outline) -> float:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch_otel.model import names
 from torch_otel.model.outline import Outline
 
+_NEVER = float("inf")
 _LEAST_BYTES = 256
 """Smaller collectives carry losses, norms and votes, which any kind of group exchanges."""
 _LEAST_COMPUTE_SHARE = 0.02
@@ -54,25 +57,40 @@ def _role(calls: Counter[tuple[str, str]], origins: set[str]) -> str | None:
     return "data" if "all_reduce" in operations and not reduced_forward else None
 
 
-def pipelines(outlines: Mapping[int, Outline]) -> list[tuple[list[int], set[str]]]:
-    """Each pipeline's ranks in the order of their stages, and the groups that carry its transfers.
+class Pipelines(NamedTuple):
+    """What a job's transfers show."""
 
-    The first stage sends before it has received anything. Every other stage receives, computes,
-    and passes on to the rank that it first sends to.
+    chains: list[tuple[list[int], set[str]]]
+    """Each whole pipeline's ranks in the order of their stages, and the groups that carry its transfers."""
+    links: list[tuple[int, int]]
+    """The pairs of ranks that pass activations or gradients. Empty unless some rank acts as a stage."""
+
+
+def pipelines(outlines: Mapping[int, Outline]) -> Pipelines:
+    """The first stage sends before it has received anything.
+
+    Every other stage receives, computes, and passes on to the rank that it first sends to.
     """
+    firsts = {rank: _first_transfers(outline) for rank, outline in outlines.items()}
+    # In a ring, as for context parallelism, every member sends before it has received.
+    carriers = {
+        group
+        for by_group in firsts.values()
+        for group, first in by_group.items()
+        if not first.sent <= first.received < _NEVER
+    }
     successor: dict[int, int] = {}
-    heads, relays, groups = [], set[int](), defaultdict[int, set[str]](set)
-    for rank, outline in outlines.items():
-        transfers = [call for call in outline.calls if call[0].operation in names.TRANSFERS]
-        groups[rank].update(request.group for request, *_ in transfers)
-        send = next((call for call in transfers if call[0].operation == "send"), None)
-        if send is None or send[0].peer is None:
+    heads, relays = [], set[int]()
+    for rank, by_group in firsts.items():
+        own = [first for group, first in by_group.items() if group in carriers]
+        earliest = min(own, key=lambda first: first.sent, default=None)
+        if earliest is None or earliest.peer is None:
             continue
-        successor[rank] = send[0].peer
-        received = _first_received(outline)
-        if received is None or received >= send[2]:
+        successor[rank] = earliest.peer
+        computed = earliest.sent - min(first.received for first in own)
+        if computed <= 0:
             heads.append(rank)
-        elif send[2] - received >= _LEAST_COMPUTE_SHARE * outline.seconds / len(transfers):
+        elif computed >= _LEAST_COMPUTE_SHARE * outlines[rank].seconds / sum(f.count for f in own):
             relays.add(rank)
     chains = []
     for head in heads:
@@ -80,14 +98,39 @@ def pipelines(outlines: Mapping[int, Outline]) -> list[tuple[list[int], set[str]
         while (following := successor.get(chain[-1])) in relays and following not in chain:
             chain.append(following)
         if len(chain) > 1 and following in chain:  # the last stage sends gradients back
-            chains.append((chain, set().union(*(groups[rank] for rank in chain))))
-    return chains
+            chains.append((chain, {g for rank in chain for g in firsts[rank] if g in carriers}))
+    sends_back = any(successor.get(successor[rank]) == rank for rank in relays)
+    links = [
+        (rank, partner)
+        for rank, by_group in firsts.items()
+        for group in by_group.keys() & carriers
+        for partner in by_group[group].partners
+    ]
+    return Pipelines(chains, links if sends_back else [])
 
 
-def _first_received(outline: Outline) -> float | None:
-    calls = outline.calls
-    ends = [end for request, _, _, end in calls if request.operation == "recv" and end is not None]
-    for _, end, waited in outline.waits:
-        if any(calls[index][0].operation == "recv" for index in waited):
-            ends.append(end)
-    return min(ends, default=None)
+@dataclass(slots=True)
+class _Transfers:
+    """One rank's in one group: when it first sent and to whom, and when it first had received."""
+
+    sent: float = _NEVER
+    peer: int | None = None
+    received: float = _NEVER
+    count: int = 0
+    partners: set[int] = field(default_factory=set)
+
+
+def _first_transfers(outline: Outline) -> dict[str, _Transfers]:
+    found: dict[str, _Transfers] = defaultdict(_Transfers)
+    awaited = {index: end for _, end, waited in reversed(outline.waits) for index in waited}
+    for index, (request, _, start, end) in enumerate(outline.calls):
+        if request.operation in names.TRANSFERS:
+            first = found[request.group]
+            first.count += 1
+            if request.peer is not None:
+                first.partners.add(request.peer)
+            if request.operation == "recv":
+                first.received = min(first.received, end or _NEVER, awaited.get(index, _NEVER))
+            elif start < first.sent:
+                first.sent, first.peer = start, request.peer
+    return found

@@ -15,6 +15,7 @@ from torch_otel.report.rules import (
     pipeline_bubble,
     stage_imbalance,
     stragglers,
+    thresholds,
     vanished,
 )
 from torch_otel.report.rules.bottleneck import Bottleneck
@@ -45,6 +46,8 @@ BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
 def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]:
     """The costliest comes first."""
     slow = [rank for each in findings if each.kind == "straggler" for rank in each.ranks]
+    if len(slow) == thresholds.MOST_STRAGGLERS:  # there may be more than are listed
+        slow = list(stragglers.delays(analysis))
     found = [each for rule in BOTTLENECKS for each in rule(analysis, slow)]
     return sorted(found, key=lambda each: -each.share)
 

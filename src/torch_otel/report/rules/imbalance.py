@@ -28,9 +28,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
         return []
     lost, period = fmean(step.lost for step in steps), fmean(step.period for step in steps)
     share = lost / period
-    if (
-        analysis.layout.stages
-    ):  # a stage's delay may hide in the bubble, or spread down the pipeline
+    if analysis.layout.stages:  # a delay may hide in the bubble, or spread down the pipeline
         if (replay := analysis.sound_replay) is None:
             return []
         healthy = replay.like_peers(stragglers)

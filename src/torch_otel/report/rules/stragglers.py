@@ -13,6 +13,14 @@ from torch_otel.report.rules.finding import Finding
 
 def find(analysis: Analysis) -> list[Finding]:
     """At most one finding a rank, from the group in which it costs most. The costliest come first."""
+    worst = delays(analysis)
+    costliest = sorted(worst.values(), key=lambda delay: delay.cost, reverse=True)
+    findings = [delay.finding(set(worst)) for delay in costliest[: thresholds.MOST_STRAGGLERS]]
+    return [planned_delay.explain(analysis, finding) for finding in findings]
+
+
+def delays(analysis: Analysis) -> dict[int, Delay]:
+    """Of every straggler, however many there are."""
     worst: dict[int, Delay] = {}
     for members in lateness.groups(analysis):
         series = lateness.by_rank(analysis, members)
@@ -22,9 +30,7 @@ def find(analysis: Analysis) -> list[Finding]:
                 delay = Delay(analysis, rank, late, compared, recurring=not steady)
                 if _is_a_fault(delay) and (rank not in worst or delay.cost > worst[rank].cost):
                     worst[rank] = delay
-    costliest = sorted(worst.values(), key=lambda delay: delay.cost, reverse=True)
-    findings = [delay.finding(set(worst)) for delay in costliest[: thresholds.MOST_STRAGGLERS]]
-    return [planned_delay.explain(analysis, finding) for finding in findings]
+    return worst
 
 
 def _steady_stretch(series: list[Lateness]) -> list[Lateness]:
@@ -77,7 +83,8 @@ def _recurring_pauses(rank: int, series: dict[int, list[Lateness]]) -> list[Late
     least = max(thresholds.PAUSES_RUN_SHARE * whole, thresholds.LATE_S * len(compared))
     if len(own) < thresholds.LEAST_PAUSES or lost < least:
         return []
-    usual = median(sum(each.excess for each in pauses(other)) for other in series if other != rank)
+    others = [sum(each.excess for each in pauses(other)) for other in series if other != rank]
+    usual = median(others or [0])
     return own if lost >= thresholds.PAUSES_OVER_PEERS * usual else []
 
 

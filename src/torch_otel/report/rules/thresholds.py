@@ -79,6 +79,8 @@ BOTTLENECK_SHARE = 0.1
 """Every job could be a little quicker, so only a fix that would win this much is worth a change."""
 GAIN_ACCURACY = 0.05
 """Two predicted gains that are closer than this can't be told apart."""
+FEW_STAGE_STEPS = 3
+"""With fewer steps, one slow step would pass for a heavy stage."""
 FEW_VARIED_STEPS = 8
 """With fewer steps, a rank that happens to be slowest can't be told from one that always is."""
 HIDDEN_SHARE = 0.5
