@@ -10,7 +10,12 @@ STALL = {"stall_timeout": 1.5, "TORCH_FR_BUFFER_SIZE": 0, "TORCH_NCCL_TRACE_BUFF
 
 def hang(job, step, *words, ranks=2, **settings):
     job.ranks(*words, ranks=ranks, **gpu.for_ranks(ranks), **STALL, **settings)
-    eventually(lambda: len({s["rank"] for s in job.read().named("stall", step=step)}) == ranks, 90)
+
+    def all_stalled():
+        assert all(process.poll() is None for process in job.processes), job.output
+        return len({stall["rank"] for stall in job.read().named("stall", step=step)}) == ranks
+
+    eventually(all_stalled, 90)
     assert "fault in" not in job.output
     (finding,) = (each for each in report(job.out)["findings"] if each["kind"] != "straggler")
     return finding

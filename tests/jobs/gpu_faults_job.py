@@ -10,7 +10,7 @@ from gpu_tools import calibrate, compute, tell_counters
 from torch import nn
 
 case, rank = sys.argv[1], int(os.environ["RANK"])
-device = torch.device("cuda", (rank + 1) % torch.cuda.device_count())
+device = torch.device("cuda", rank % torch.cuda.device_count())
 if case != "no_set_device":
     torch.cuda.set_device(device)
     calibrate()
