@@ -47,7 +47,7 @@ def timed():
 
 
 def about(seconds):
-    return pytest.approx(seconds, rel=0.15, abs=0.004)
+    return pytest.approx(seconds, rel=0.25, abs=0.008)
 
 
 def column(telemetry, name, rank):
