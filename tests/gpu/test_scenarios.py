@@ -4,6 +4,7 @@ import json
 from statistics import median
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from tests.support import gpu
@@ -148,7 +149,8 @@ def test_events_are_few_and_reused_and_zero_turns_them_off(scenarios, bare, back
 
     assert added("every_tenth", "events_created") < 40
     # Two for the fetch, for backward, for the optimizer, for the call that blocks and for the wait.
-    a_step = 12 if backend == "nccl2" else 10  # torch also calls wait() on its blocking calls
+    # On nccl2, which is the default from torch 2.15, torch also calls wait() on its blocking calls.
+    a_step = 12 if backend == "nccl2" or torch.__version__ >= "2.15" else 10
     assert added("every_tenth", "events_recorded") == pytest.approx(100 * a_step + 10 * 2, abs=8)
     assert added("timing_off", "events_recorded") == 0
 
