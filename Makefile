@@ -34,7 +34,9 @@ bench: .venv/development servers
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 
 bench-diagnosis: .venv/development
-	$(BIN)/python -m benchmarks.diagnosis $(ARGS)
+	$(UV) pip install --quiet --python .venv traceml-ai==0.5.0
+	$(BIN)/python -m benchmarks.diagnosis
+	$(BIN)/python -m benchmarks.bottlenecks $(ARGS)
 
 bench-exits: .venv/development
 	$(BIN)/python -m benchmarks.exits $(ARGS)

@@ -26,6 +26,8 @@ def instrument(
     output_dir: str | os.PathLike[str] | None = None,
     output_limit: float | None = None,
     tap: str | None = None,
+    stack_sample_rate: float | None = None,
+    peak_flops: float | None = None,
 ) -> None:
     """Instrument everything installed, with the providers that are set or else an SDK of our own.
 
@@ -62,7 +64,10 @@ def step() -> Iterator[None]:
 
 
 def add_items(**items: float) -> None:
-    """Say what this step processed, as in `tokens=4096`. `samples=` replaces the inferred count."""
+    """Say what this step processed, as in `tokens=4096`. `flops=` gives utilization.
+
+    `samples=` and `tokens=` replace the inferred counts.
+    """
     counts: dict[str, float] = {}
     for unit, count in items.items():
         if not isinstance(count, numbers.Real):

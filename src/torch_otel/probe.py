@@ -107,12 +107,7 @@ class Probe:
         self, call: Call, name: str, attributes: Mapping[str, Any] | None = None
     ) -> Iterator[Operation]:
         """Rare work that always gets a span, such as a constructor."""
-        from torch_otel.capture.operations import Operation
-
-        runtime = self._session.runtime
-        operation = Operation(
-            runtime.recorder, runtime.threads.here(), name, dict(attributes or {})
-        )
+        operation = self.begin_operation(name, attributes or {})
         try:
             yield operation
         finally:
@@ -165,6 +160,19 @@ class Probe:
         self.measure(Metric(name, "gauge", unit, ""), value, attributes or {})
 
     # The instrumentors in this package need more. These may change from release to release.
+
+    def begin_operation(self, name: str, attributes: Mapping[str, Any]) -> Operation:
+        """For work that no one call spans. The caller must finish it."""
+        from torch_otel.capture.operations import Operation
+
+        runtime = self._session.runtime
+        return Operation(runtime.recorder, runtime.threads.here(), name, dict(attributes))
+
+    def call_site(self) -> dict[str, Any]:
+        """Attributes that give the line of the user's code that this thread is at."""
+        from torch_otel.capture.operations import call_site
+
+        return call_site()
 
     def measure(
         self,

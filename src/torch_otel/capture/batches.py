@@ -10,11 +10,18 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch_otel.model.records import Epoch
+from torch_otel.model.records import Attributes, Epoch
 
 _MOST_FETCHES = 512
 _DEEPEST_PREFETCH = 4
 _ADJACENT_S = 0.005
+
+
+class Size(NamedTuple):
+    """What a batch holds. 0 is unknown."""
+
+    samples: int = 0
+    tokens: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -22,8 +29,10 @@ class LoaderPass:
     """One pass over a data loader. A prefetching thread may fill it while another trains on it."""
 
     start: float
-    batches: deque[int] = field(default_factory=lambda: deque(maxlen=4096))
-    """The samples in each batch that was fetched and not yet trained on."""
+    batches: deque[Size] = field(default_factory=lambda: deque(maxlen=4096))
+    """Those that were fetched and not yet trained on."""
+    options: Attributes = field(default_factory=dict)
+    """Such as its number of workers."""
     fetched: int = 0
     """Batches that the fetching thread took since its last step."""
     fetched_at: float = 0.0
@@ -43,6 +52,8 @@ class Fetch(NamedTuple):
     end: float
     opening: bool = False
     """It is `iter(loader)`, which starts the workers."""
+    first: bool = False
+    """The pass has given no batch before."""
 
 
 class Prefetched:
@@ -63,9 +74,9 @@ class Batches:
         self._prefetched = prefetched
 
     def arrived(
-        self, fetch: Fetch, samples: int | None, *, under_no_grad: bool, trains: bool
+        self, fetch: Fetch, size: Size | None, *, under_no_grad: bool, trains: bool
     ) -> None:
-        """A loader returned. `samples` is None where it gave no batch."""
+        """A loader returned. `size` is None where it gave no batch."""
         self.fetches.append(fetch)
         if fetch.opening:
             return
@@ -73,10 +84,10 @@ class Batches:
         interrupts = latest and latest is not loader and latest.fetched and latest.batches
         if under_no_grad and loader.epoch is None and (loader.batches or interrupts):
             loader.evaluating = True
-        if samples is None:
+        if size is None:
             loader.exhausted = True
             return
-        loader.batches.append(samples)
+        loader.batches.append(size)
         loader.fetched_at = fetch.end
         if not loader.evaluating:
             self._own_latest = loader
@@ -118,8 +129,8 @@ class Batches:
             run.append(fetch)
         return run[::-1]
 
-    def take(self) -> tuple[LoaderPass, int] | None:
-        """The loader and samples of the batch that a backward pass has used."""
+    def take(self) -> tuple[LoaderPass, Size] | None:
+        """The loader and size of the batch that a backward pass has used."""
         loader = self.source()
         if loader is None:
             return None
@@ -128,18 +139,16 @@ class Batches:
             self._prefetched.latest = None  # this thread fetched it for itself after all
         return loader, loader.batches.popleft()
 
-    def evaluation_end(self, since: float) -> float | None:
-        """When a loader that supplies no training was last read, if one was."""
-        ends = [
-            fetch.end
+    def for_evaluation(self) -> list[Fetch]:
+        """The unclaimed fetches from loaders that supply no training."""
+        return [
+            fetch
             for fetch in self.fetches
-            if fetch.start >= since
+            if fetch.loader.epoch is None
             and not fetch.opening
-            and fetch.loader.epoch is None
             and fetch.loader is not self.current
             and (fetch.loader.evaluating or fetch.loader.exhausted)
         ]
-        return max(ends, default=None)
 
     def _latest(self) -> LoaderPass | None:
         """Another thread's pass counts only if this thread has fetched nothing since that began."""
@@ -147,13 +156,13 @@ class Batches:
         return other if other and (own is None or own.fetched_at < other.start) else own
 
 
-def surplus_samples(loader: LoaderPass, used: int) -> int:
-    """At a step's end: the samples of the batches that it fetched beyond one a backward pass."""
+def surplus(loader: LoaderPass, used: int) -> list[Size]:
+    """At a step's end: the batches that it fetched beyond one a backward pass."""
     first_step = loader.epoch is None
     if loader.fetched <= used:
-        return 0
+        return []
     if first_step and len(loader.batches) <= _DEEPEST_PREFETCH:
-        return 0  # a prefetcher filling up
-    extra = 0 if first_step else sum(loader.batches)  # at the start: skipped, as on a resume
+        return []  # a prefetcher filling up
+    extra = [] if first_step else list(loader.batches)  # at the start: skipped, as on a resume
     loader.batches.clear()
     return extra

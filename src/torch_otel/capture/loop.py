@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from torch_otel.capture.batches import Fetch, LoaderPass
+from torch_otel.capture.batches import Fetch, LoaderPass, Size
 from torch_otel.capture.graphs import Graphs
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps import OpenStep, State, StepMachine
@@ -61,6 +61,7 @@ class Loop:
         start: float,
         error: BaseException | None,
         samples: int = 0,
+        tokens: int = 0,
         *,
         opening: bool = False,
         under_no_grad: bool = False,
@@ -69,8 +70,18 @@ class Loop:
         steps = self._here()
         steps.fetching = False
         if error is None or isinstance(error, StopIteration):
-            fetch = Fetch(loader, start, steps.mark(), opening)
-            steps.fetched(fetch, None if opening or error else samples, under_no_grad=under_no_grad)
+            fetch = Fetch(loader, start, steps.mark(), opening, not loader.fetched_at)
+            size = None if opening or error else Size(samples, tokens)
+            steps.fetched(fetch, size, under_no_grad=under_no_grad)
+
+    def begin_handover(self) -> float | None:
+        """This thread is about to wait for something from another. None if that can't be a batch."""
+        steps = self._threads.known()
+        return steps.mark() if steps and steps.is_between_phases else None
+
+    def batch_handed_over(self, start: float) -> None:
+        steps = self._here()
+        steps.phases.add_data_wait(start, steps.mark())
 
     # Phases
 
@@ -107,6 +118,9 @@ class Loop:
     def trains_on_device(self, index: int) -> None:
         if self._here().drives:
             self._recorder.device.use(index, trains=True)
+
+    def evaluation_began(self) -> None:
+        self._here().evaluation_began()
 
     def evaluation_ended(self) -> None:
         self._here().evaluation_ended()
@@ -177,6 +191,10 @@ class Loop:
 
     def add_items(self, items: dict[str, float]) -> None:
         self._here().add_items(items)
+
+    def add_trainer_flops(self, count: float) -> None:
+        """A count from `add_items` outranks it."""
+        self._here().open.trainer_flops += count
 
     def step_key(self) -> object:
         """Names the step under way on this thread, for `annotate_step`."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from torch_otel.capture import places
 from torch_otel.capture.recorder import Recorder, users_span
 from torch_otel.capture.steps import State, StepMachine
+from torch_otel.model import names
 from torch_otel.model.records import Attributes, Began, Failure, Finished
 
 
@@ -41,4 +43,12 @@ class Operation:
                 self.omitted_events_attribute,
             )
         )
-        self._steps.interlude(end)
+        if self._began.name != names.COMPILE:  # which may come in the middle of a forward pass
+            self._steps.interlude(end)
+
+
+def call_site() -> Attributes:
+    """The line of the user's code that the calling thread is at."""
+    place = places.of_caller()
+    keys = names.CODE_FILE, names.CODE_LINE, names.CODE_FUNCTION
+    return dict(zip(keys, place, strict=True)) if place else {}

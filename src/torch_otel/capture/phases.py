@@ -44,9 +44,14 @@ class Phases:
         if len(waits) > 1 and waits[0].opening:  # starting the loader is part of its first wait
             waits = [waits[1]._replace(start=waits[0].start), *waits[2:]]
         for fetch in waits:
-            self._add(Spent("phase", "data", fetch.start, fetch.end, self._thread))
-            self.free_since = max(self.free_since, fetch.end)
+            self.add_data_wait(fetch.start, fetch.end)
+            if fetch.first:
+                self._add(Spent("first_batch", "first_batch", fetch.start, fetch.end, self._thread))
 
-    def add_evaluation(self, end: float) -> None:
-        self._add(Spent("evaluation", "evaluation", self.free_since, end, self._thread))
-        self.free_since = end
+    def add_data_wait(self, start: float, end: float) -> None:
+        self._add(Spent("phase", "data", start, end, self._thread))
+        self.free_since = max(self.free_since, end)
+
+    def add_evaluation(self, start: float, end: float) -> None:
+        self._add(Spent("evaluation", "evaluation", start, end, self._thread))
+        self.free_since = max(self.free_since, end)

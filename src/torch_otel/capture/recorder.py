@@ -25,6 +25,8 @@ class Recorder:
 
     def __init__(self, settings: Settings, identity: Identity, clock: Clock = SYSTEM_CLOCK) -> None:
         self.settings, self.identity, self.clock = settings, identity, clock
+        self.started_at = clock.now()
+        """When the time that this rank accounts for began."""
         self.inbox: deque[Record] = deque()
         self.device = DeviceClock(clock, self.add, enabled=settings.device_timing_every > 0)
         self.awake = False

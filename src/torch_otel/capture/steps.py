@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from opentelemetry import context, trace
 
 from torch_otel.capture import memory
-from torch_otel.capture.batches import Batches, Fetch, LoaderPass, Prefetched, surplus_samples
+from torch_otel.capture.batches import Batches, Fetch, LoaderPass, Prefetched, Size, surplus
+from torch_otel.capture.evaluation import Evaluation
 from torch_otel.capture.numbering import Candidate, Counts, Iteration, Numbering
 from torch_otel.capture.phases import Phases
 from torch_otel.capture.recorder import Recorder
@@ -28,12 +29,13 @@ from torch_otel.model.records import (
     EpochEnded,
     Failure,
     Fetched,
-    Spent,
+    RunNotes,
     StepEnded,
     Thread,
 )
 
 _MOST_LOADERS = 64
+_MOST_BATCHES = 65_536
 _MOST_PASSES_OVER_A_BATCH = 64
 _INTERLUDE_EVERY_S = 0.01
 _BACKWARD_PASSES = ("backward", names.GRAPH_PHASE)
@@ -66,11 +68,12 @@ class OpenStep(Iteration):
     start: float | None = None
     mode: str = "train"
     key: object = field(default_factory=object)
-    used: dict[LoaderPass, list[int]] = field(default_factory=dict)
-    """By loader: how many batches it has trained on, and their samples."""
+    used: dict[LoaderPass, list[Size]] = field(default_factory=dict)
+    """By loader, the batches that it has trained on."""
     read: set[LoaderPass] = field(default_factory=set)
     items: dict[str, float] = field(default_factory=dict)
     attributes: Attributes = field(default_factory=dict)
+    trainer_flops: float = 0.0
     saw_forward: bool = False
     token: Any = None
 
@@ -105,6 +108,7 @@ class StepMachine:
         self._now = recorder.clock.now
         self._candidate = Candidate(thread)
         self._batches = Batches(prefetched)
+        self._evaluation = Evaluation()
         self._trains = False
         self._floor = self.phases.free_since
         """No step yet to begin starts before this."""
@@ -122,6 +126,12 @@ class StepMachine:
     def is_second_trainer(self) -> bool:
         return self._trains and not self.drives
 
+    @property
+    def is_between_phases(self) -> bool:
+        """Whether it is the training thread, and doing nothing that we know of."""
+        busy = self.phases.current or self.fetching or self._schedule
+        return self._trains and self.drives and not busy
+
     def mark(self) -> float:
         """The time now. Only the driving thread's times are marked on the device."""
         if self._device.index is not None and self.drives and self._recorder.awake:
@@ -130,16 +140,16 @@ class StepMachine:
 
     # What the loop does
 
-    def fetched(self, fetch: Fetch, samples: int | None, *, under_no_grad: bool = False) -> None:
-        """A loader returned. `samples` is None at its end."""
+    def fetched(self, fetch: Fetch, size: Size | None, *, under_no_grad: bool = False) -> None:
+        """A loader returned. `size` is None at its end."""
         if self.state is State.UPDATING:
             self._stretch_last_step(fetch.start)
         loader, step, declared = fetch.loader, self.open, self.state is State.DECLARED
         self._batches.arrived(
-            fetch, samples, under_no_grad=under_no_grad and not declared, trains=self._trains
+            fetch, size, under_no_grad=under_no_grad and not declared, trains=self._trains
         )
         self._end_epoch_if_spent(loader)
-        if samples is not None:
+        if size is not None:
             loader.fetched += 1
             if len(step.read) >= _MOST_LOADERS:  # a thread that only ever evaluates or prefetches
                 step.read.clear()
@@ -216,8 +226,7 @@ class StepMachine:
             if run.trains and error is None and self.phases.current is None:
                 self._end_pass(now)
         elif not run.trains and self._recorder.awake:
-            now = self.phases.free_since = self.mark()
-            self._recorder.add(Spent("evaluation", "evaluation", run.start, now, self.thread))
+            self.phases.add_evaluation(run.start, now := self.mark())
             self._batches.evaluation_ended()
             self.interlude(now)
 
@@ -256,9 +265,16 @@ class StepMachine:
             self.state, self._passes_over_batch = State.BETWEEN, 0
             self._floor = self.phases.free_since = end
 
+    def evaluation_began(self) -> None:
+        signs = self._evaluation
+        if signs.since is None and self.is_between_phases and self.state is not State.DECLARED:
+            signs.since = self.mark()
+
     def evaluation_ended(self) -> None:
         if self._schedule:  # it is inferring shapes, or will say so itself
             return
+        if self._evaluation.since is not None:
+            self._evaluation.until = self._now()
         self._batches.evaluation_ended()
         if not self._batches.waits(self._floor):
             self.interlude()
@@ -280,6 +296,7 @@ class StepMachine:
         self._candidate.declares |= explicit
         numbering.explicit |= explicit
         now, waits = self._start_training(), self._batches.waits(self._floor)
+        self._account_for_evaluation(waits, now)
         # Taken over from a framework, a step keeps the start it has.
         start = self.open.start if declared else waits[0].start if waits else now
         _detach(self.open)
@@ -360,6 +377,7 @@ class StepMachine:
             self.publish_position()
         elif self.state is State.DETECTED and batches.fetches:
             self._set_evaluation_aside(waits)
+        self._account_for_evaluation(waits, now)
         self._claim_waits(waits)
         return now
 
@@ -372,15 +390,24 @@ class StepMachine:
 
     def _set_evaluation_aside(self, waits: list[Fetch]) -> None:
         """Accumulation may run on from one epoch to the next, with evaluation in between."""
-        end = self._batches.evaluation_end(self.phases.free_since)
-        if end is not None and not any(wait.loader.exhausted for wait in waits):
-            self.phases.add_evaluation(waits[0].start if waits else end)
+        since = self.phases.free_since
+        read = [fetch for fetch in self._batches.for_evaluation() if fetch.start >= since]
+        if read and not any(wait.loader.exhausted for wait in waits):
+            self.phases.add_evaluation(since, waits[0].start if waits else read[-1].end)
+
+    def _account_for_evaluation(self, waits: list[Fetch], now: float) -> None:
+        read = self._batches.for_evaluation() if len(self._batches.fetches) > len(waits) else []
+        if read:
+            training = {self._batches.source(), *(wait.loader for wait in waits)}
+            read = [fetch for fetch in read if fetch.loader not in training]
+        if span := self._evaluation.take(read, waits, self._numbering.number, now):
+            self.phases.add_evaluation(*span)
 
     def _take_batch(self) -> None:
         if batch := self._batches.take():
-            totals = self.open.used.setdefault(batch[0], [0, 0])
-            totals[0] += 1
-            totals[1] += batch[1]
+            taken = self.open.used.setdefault(batch[0], [])
+            if len(taken) < _MOST_BATCHES:
+                taken.append(batch[1])
 
     def _claim_waits(self, waits: list[Fetch]) -> None:
         self.phases.add_waits(waits)
@@ -423,7 +450,8 @@ class StepMachine:
     def _stretch_last_step(self, end: float) -> None:
         self.state, self._passes_over_batch = State.BETWEEN, 0
         if (last := self._numbering.last) and last.thread is self.thread:
-            more = last._replace(start=last.end, end=end, extends=True, inferred_samples=0)
+            more = last._replace(start=last.end, end=end, extends=True)
+            more = more._replace(inferred_samples=0, inferred_tokens=0, trainer_flops=0.0)
             self._numbering.last = more
             self._recorder.add(more._replace(items=None, attributes=None))
             self._floor = self.phases.free_since = end
@@ -437,12 +465,12 @@ class StepMachine:
         error: BaseException | None = None,
     ) -> None:
         step, numbering, device = self.open, self._numbering, self._device
-        number, samples, epoch = numbering.number - extends, 0, None
+        number, size, epoch = numbering.number - extends, Size(), None
         if extends and not step.fetched:  # a second pass over the batch that was counted
-            for loader, (count, total) in step.used.items():
-                loader.batches.extendleft([total // count] * count)
+            for loader, taken in step.used.items():
+                loader.batches.extendleft(reversed(taken))
         elif not joined:
-            samples, epoch = self._count_samples()
+            size, epoch = self._count_samples()
         if error is not None:
             step.attributes.update(self._recorder.explain(error))
         elif self._recorder.settings.schedules(number):
@@ -466,10 +494,12 @@ class StepMachine:
             device.last_mark >= now and device.missed == self._marks_missed,
             numbering.global_offset,
             epoch,
-            samples,
+            size.samples,
             step.items,
             step.attributes,
             Failure.of(error) if error is not None else None,
+            size.tokens,
+            step.trainer_flops,
         )
         numbering.counted(record, step)
         self._recorder.add(record)
@@ -479,16 +509,19 @@ class StepMachine:
         if device.index is not None:
             device.read()
 
-    def _count_samples(self) -> tuple[int, Epoch | None]:
+    def _count_samples(self) -> tuple[Size, Epoch | None]:
         step, declared_epoch = self.open, self._numbering.epoch
         if not step.passes:
             self._take_batch()
-        samples, epoch = 0, declared_epoch
-        for loader, (count, total) in step.used.items():
-            samples += total + surplus_samples(loader, count)
+        samples, tokens, epoch = 0, 0, declared_epoch
+        for loader, taken in step.used.items():
+            for size in (*taken, *surplus(loader, len(taken))):
+                samples, tokens = samples + size.samples, tokens + size.tokens
+            if loader.epoch is None and loader.options:
+                self._recorder.add(RunNotes(dict(loader.options)))
             loader.epoch = loader.epoch or declared_epoch or self._new_epoch(loader)
             epoch = declared_epoch or loader.epoch
-        return samples, epoch
+        return Size(samples, tokens), epoch
 
     def _new_epoch(self, loader: LoaderPass) -> Epoch:
         return Epoch(next(self._numbering.epoch_numbers), loader.start)

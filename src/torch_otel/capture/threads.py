@@ -31,6 +31,10 @@ class Threads:
     def here(self) -> StepMachine:
         return self._local.steps or self._find()
 
+    def known(self) -> StepMachine | None:
+        """Without making one for a thread that has never done anything that we observe."""
+        return self._local.steps
+
     def _find(self) -> StepMachine:
         # On a device, autograd runs the pass on a thread of its own, for the thread that asked.
         stands_in = self.runs_autograd()

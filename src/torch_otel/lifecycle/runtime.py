@@ -14,7 +14,7 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from torch_otel.capture import guard, wait_counters
+from torch_otel.capture import cpu, guard, wait_counters
 from torch_otel.capture.communication import Communication
 from torch_otel.capture.graphs import Graphs
 from torch_otel.capture.guard import guarded
@@ -39,6 +39,8 @@ _SHORTEST_GC_S = 0.0002
 _ANY_THREAD = Thread(0, "any")
 _inherited: list[object] = []
 """A parent's device events. Freeing one calls CUDA, which would abort a forked child."""
+_instrumented: set[int] = set()
+"""The processes whose start an earlier `instrument()` has accounted for."""
 
 
 class Runtime:
@@ -132,6 +134,9 @@ class Runtime:
         recorder = Recorder(
             settings, identity.from_environment(settings.run_id), self.options.clock
         )
+        if os.getpid() not in _instrumented:
+            _instrumented.add(os.getpid())
+            recorder.started_at -= cpu.process_age()
         self.recorder, self.threads = recorder, Threads(recorder)
         self.communication = Communication(recorder, self.threads)
         self.graphs = Graphs(recorder, self.threads, self.communication)

@@ -19,6 +19,8 @@ NEW_GROUP = "new_group"
 DDP_INIT = "ddp.init"
 CHECKPOINT_SAVE = "checkpoint.save"
 CHECKPOINT_LOAD = "checkpoint.load"
+EVALUATION = "evaluation"
+COMPILE = "compile"
 GRAPH_REPLAY = "cuda_graph.replay"
 PLAN = "torchrec.plan"
 PLAN_WAIT = "torchrec.plan.wait"
@@ -34,6 +36,10 @@ CAUSES = (*PHASES, "gc", "other")
 """What a rank's own time in a step divides into."""
 OWN_TIME = (*CAUSES, GRAPH_PHASE)
 """The same, with the part that only a job with CUDA graphs has."""
+COMPUTE = ("forward", "backward", "optimizer", GRAPH_PHASE)
+INTERRUPTIONS = ("checkpoint", "evaluation", "compilation")
+ACTIVITIES = ("compute", "data", "communication", *INTERRUPTIONS, "gc", "other")
+"""What a rank's time from its first step to its last divides into. All waiting is communication."""
 
 # Identity
 RUN_ID = "pytorch.run.id"
@@ -73,10 +79,11 @@ STEP_ITEMS = "pytorch.step.items."
 STEP_THROUGHPUT = "pytorch.step.throughput."
 HISTORY = "pytorch.history."
 HISTORY_COLUMNS = ("step", "duration", "gap", "exposed", *CAUSES)
-HISTORY_PAUSES = ("waiting", "checkpoint", "evaluation")
+HISTORY_PAUSES = ("waiting", *INTERRUPTIONS)
 """The columns for the rest of a step and its gap. With `CAUSES` they add up to both."""
 HISTORY_GRAPH = "pytorch.history.graph"
 HISTORY_DEVICE_IDLE = "pytorch.history.device_idle"
+HISTORY_FIRST_BATCH = "pytorch.history.first_batch"
 HISTORY_GROUP = "pytorch.history.group"
 HISTORY_SEQUENCE = "pytorch.history.sequence"
 RUN_DURATION = "pytorch.run.duration"
@@ -85,6 +92,24 @@ RUN_UNMEASURED = "pytorch.run.unmeasured."
 RUN_THROTTLED = "pytorch.run.throttled."
 RUN_GROUPS = "pytorch.run.groups"
 RUN_CALLS = "pytorch.run.calls"
+RUN_TIME = "pytorch.run.time."
+RUN_TEARDOWN = "pytorch.run.teardown.duration"
+RUN_WARM_UP = "pytorch.run.warm_up.duration"
+RUN_WARM_UP_ITEMS = "pytorch.run.warm_up.items."
+RUN_INTERRUPTIONS = "pytorch.run.interruptions"
+RUN_PLACES = "pytorch.run.places"
+RUN_MEMORY = "pytorch.run.memory."
+RUN_LOADER = "pytorch.run.loader."
+RUN_THREADS = "pytorch.run.cpu.threads"
+RUN_CORES = "pytorch.run.cpu.cores"
+RUN_CPU_QUOTA = "pytorch.run.cpu.quota"
+RUN_CPU_QUEUED = "pytorch.run.cpu.queued.duration"
+RUN_DEVICE = "pytorch.run.device"
+RUN_FLOPS = "pytorch.run.flops.count"
+RUN_FLOPS_PEAK = "pytorch.run.flops.peak"
+RUN_FLOPS_PER_TOKEN = "pytorch.run.flops.per_token"
+FLOPS_SOURCE = "pytorch.step.flops.source"
+ACTIVITY = "pytorch.training.activity"
 STEP_OUTLINE = "pytorch.step.outline"
 MEMORY = "pytorch.memory."
 MEMORY_KIND = "pytorch.memory.kind"
@@ -93,6 +118,11 @@ EPOCH_STEPS = "pytorch.epoch.steps"
 EPOCH_ITEMS = "pytorch.epoch.items."
 EPOCH_THROUGHPUT = "pytorch.epoch.throughput."
 CHECKPOINT_API = "pytorch.checkpoint.api"
+COMPILE_TRIGGER = "pytorch.compile.trigger"
+COMPILE_GUARD = "pytorch.compile.failed_guard"
+CODE_FILE = "code.file.path"
+CODE_LINE = "code.line.number"
+CODE_FUNCTION = "code.function.name"
 WAIT_COUNTER_NAME = "pytorch.wait_counter.name"
 
 # Collectives and groups
@@ -241,6 +271,12 @@ JOB_ITEMS = _metric(
 )
 THROUGHPUT = _metric("pytorch.step.throughput", "gauge", "{item}/s", "Rate in the last step")
 EPOCH_RATE = _metric("pytorch.epoch.throughput", "gauge", "{item}/s", "Rate in the last epoch")
+TRAINING_TIME = _metric("pytorch.training.time", "counter", "s", "The rank's time, by activity")
+COMPILE_CALLS = _metric("pytorch.compile.calls", "counter", "{call}", "Compilations")
+COMPILE_TIME = _metric("pytorch.compile.time", "counter", "s", "Time spent compiling")
+FLOPS_UTILIZATION = _metric(
+    "pytorch.step.flops.utilization", "gauge", "1", "The last step's share of the device's peak"
+)
 MEMORY_USAGE = _metric("pytorch.memory.usage", "gauge", "By", "Memory in use")
 MEMORY_LIMIT = _metric("pytorch.memory.limit", "gauge", "By", "Memory available")
 RANK_INFO = _metric(

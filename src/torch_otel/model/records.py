@@ -17,7 +17,9 @@ from torch_otel.model.limits import MOST_TEXT
 from torch_otel.model.names import Metric
 
 Attributes = dict[str, Any]
-Kind = Literal["phase", "operation", "wait", "evaluation", "gc", "replay", "unmeasured"]
+Kind = Literal[
+    "phase", "operation", "wait", "evaluation", "gc", "first_batch", "replay", "unmeasured"
+]
 
 
 class Failure(NamedTuple):
@@ -83,6 +85,14 @@ class Memory(NamedTuple):
 
     usage: dict[str, int]
     limit: dict[str, int]
+
+
+class Place(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+    function: str
 
 
 # Communication
@@ -249,6 +259,14 @@ class StepEnded(NamedTuple):
     items: Mapping[str, float] | None = None
     attributes: Mapping[str, Any] | None = None
     failure: Failure | None = None
+    inferred_tokens: int = 0
+    trainer_flops: float = 0.0
+
+    @property
+    def inferred(self) -> dict[str, float]:
+        """The items that we counted ourselves. Those that the user gives take their place."""
+        counts = {"samples": self.inferred_samples, "tokens": self.inferred_tokens}
+        return {unit: count for unit, count in counts.items() if count}
 
 
 class Amendment(NamedTuple):

@@ -24,6 +24,8 @@ class Settings(NamedTuple):
     output_dir: str = "torch-otel-runs"
     output_limit: float = 256
     tap: str = "auto"
+    stack_sample_rate: float = 4
+    peak_flops: float | None = None
 
     def schedules(self, number: int) -> bool:
         """Whether step or interval `number` is due to be traced."""
@@ -58,6 +60,12 @@ _RULES = {
         (str,),
         lambda s: s.strip().lower(),
         lambda s: s in ("auto", "hooks", "dispatcher"),
+    ),
+    "stack_sample_rate": _Rule(
+        "samples a second, from 0 to 100", (int, float), float, lambda n: 0 <= n <= 100
+    ),
+    "peak_flops": _Rule(
+        "operations a second, such as 989e12", (int, float), float, lambda n: 1e6 <= n < math.inf
     ),
 }
 _warned: set[tuple[str, str]] = set()

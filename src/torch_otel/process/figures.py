@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_otel.model import names
@@ -27,24 +28,38 @@ class Figures:
     on_device: bool
     anchor: tuple[str, int]
     """The group and sequence number of its last collective on its largest group."""
+    spent: dict[str, float]
+    """By activity, as far as could be seen. They add up to the time from the last step's end."""
+    first_batch: float
+    """The part of its wait for data that was for the first batch of a pass over a loader."""
+    doing: list[str]
+    """The activity at each of the instants that were asked about."""
     unmeasured: str | None = None
     """Why the rest are None: waiting could not be told from work."""
     communication: float | None = None
     exposed: float | None = None
-    parts: dict[str, float] | None = None
-    """By activity. They add up to the time from the last step's end to this one's."""
     device_idle: float | None = None
 
     @property
+    def parts(self) -> dict[str, float] | None:
+        """`spent`, where it is sound enough to compare ranks on."""
+        return None if self.unmeasured else self.spent
+
+    @property
     def own(self) -> float | None:
-        """The step and its gap, less waiting, checkpoints and evaluation."""
+        """The step and its gap, less waiting, checkpoints, evaluation and compilation."""
         if self.parts is None:
             return None
         return sum(s for activity, s in self.parts.items() if activity not in names.HISTORY_PAUSES)
 
 
-def measure(step: ClosedStep, previous_end: float | None, device: DeviceTimes) -> Figures:
-    """`previous_end` is a host time. This uses up the step's ledger."""
+def measure(
+    step: ClosedStep,
+    previous_end: float | None,
+    device: DeviceTimes,
+    instants: Sequence[float] = (),
+) -> Figures:
+    """`previous_end` and `instants` are host times. This uses up the step's ledger."""
     on_device = step.on_device and device.reached >= step.end
     ledger, own_calls = step.ledger, list[Collective]()
     for work in step.work:
@@ -54,6 +69,7 @@ def measure(step: ClosedStep, previous_end: float | None, device: DeviceTimes) -
                 own_calls.append(work)
     host_since = step.start if previous_end is None else min(previous_end, step.start)
     since, start, end = host_since, step.start, step.end
+    doing = [ledger.activity_at(instant, start) for instant in instants]
     if on_device:
         since, start, end = map(device.place, (since, start, end))
         ledger.place(device.place)
@@ -79,6 +95,9 @@ def measure(step: ClosedStep, previous_end: float | None, device: DeviceTimes) -
         items=step.all_items(),
         on_device=on_device,
         anchor=_anchor(own_calls),
+        spent=ledger.divide(since, start, end),
+        first_batch=in_step("first_batch"),
+        doing=doing,
         unmeasured=ledger.unmeasured,
     )
     # Packed waits keep their lengths on the host, and not the marks that the device's come from.
@@ -93,7 +112,6 @@ def measure(step: ClosedStep, previous_end: float | None, device: DeviceTimes) -
     figures.communication = overlap(union(waits + in_flight), start, end)
     if ledger.compacted:  # the two kinds were packed apart, and no longer line up
         figures.communication = max(overlap(union(in_flight), start, end), figures.exposed)
-    figures.parts = ledger.divide(since, start, end)
     if on_device:
         idle = union(waits + device.starved(host_since, step.end))
         figures.device_idle = max(overlap(idle, since, end) - overlap(waits, since, end), 0.0)

@@ -12,6 +12,8 @@ from torch_otel.process.figures import Figures
 
 _MOST_ROWS = 128
 _MOST_UNITS = 16
+_WARM_UP_STEPS = 2
+"""Allocators fill and DDP settles its buckets in this many steps."""
 
 
 @dataclass
@@ -19,6 +21,15 @@ class _Run:
     start: float
     end: float = 0.0
     items: dict[str, float] = field(default_factory=dict)
+    steps: int = 0
+    warm_up: Attributes = field(default_factory=dict)
+    """Empty until it is over: after the first steps, and those right behind them that compile."""
+
+    def add_step(self, figures: Figures) -> None:
+        if not (self.warm_up or self.steps < _WARM_UP_STEPS or figures.spent["compilation"]):
+            self.warm_up = {names.RUN_WARM_UP_ITEMS + unit: n for unit, n in self.items.items()}
+            self.warm_up[names.RUN_WARM_UP] = self.end - self.start
+        self.steps, self.end = self.steps + 1, figures.end
 
 
 class History:
@@ -34,7 +45,7 @@ class History:
         """By mode."""
 
     def add_step(self, number: int, mode: str, figures: Figures, *, shadowed: bool) -> None:
-        self._runs.setdefault(mode, _Run(figures.start)).end = figures.end
+        self._runs.setdefault(mode, _Run(figures.start)).add_step(figures)
         if not shadowed:
             self.add_items(mode, figures.items)
             if figures.parts:
@@ -55,6 +66,7 @@ class History:
         if run := self._runs.get("train") or next(iter(self._runs.values()), None):
             attributes[names.RUN_DURATION] = run.end - run.start
             attributes.update({names.RUN_ITEMS + unit: n for unit, n in run.items.items()})
+            attributes.update(run.warm_up)
         for summary in self.summaries:
             attributes.update(summary())
         return {**attributes, **self._unmeasured, **self.notes}
@@ -70,6 +82,8 @@ class History:
             times[names.HISTORY + activity] = [each[activity] for each in parts]
         if any(graph := [each[names.GRAPH_PHASE] for each in parts]):
             times[names.HISTORY_GRAPH] = graph
+        if any(first_batch := [each.first_batch for each in figures]):
+            times[names.HISTORY_FIRST_BATCH] = first_batch
         if any(each.on_device for each in figures):
             times[names.HISTORY_DEVICE_IDLE] = [each.device_idle or 0.0 for each in figures]
         return {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 
 from torch_otel.model import names
 from torch_otel.model.records import Attributes, Group
@@ -42,6 +43,14 @@ class Layout:
             for role, lowest in self._sharing.values()
             if role != "pipeline" or stage is None
         )
+
+    @property
+    def ranks_sharing_samples(self) -> int:
+        """How many ranks work on each sample, this one included."""
+        sizes = dict.fromkeys(names.SHARING_ROLES, 1)
+        for name, (role, _) in self._sharing.items():
+            sizes[role] = max(sizes[role], len(self._groups[name].ranks))
+        return math.prod(sizes.values())
 
     def attributes(self) -> Attributes:
         return {names.RUN_GROUPS: list(self._texts.values())} if self._texts else {}

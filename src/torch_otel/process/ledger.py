@@ -9,8 +9,23 @@ from collections.abc import Callable, Iterable
 from torch_otel.model import names
 from torch_otel.process.work import Collective, Span, Work
 
-PRECEDENCE = ("checkpoint", "evaluation", "waiting", "gc", *names.PHASES, names.GRAPH_PHASE)
+PRECEDENCE = (
+    "checkpoint",
+    "compilation",
+    "evaluation",
+    "waiting",
+    "gc",
+    *names.PHASES,
+    names.GRAPH_PHASE,
+)
 """An instant belongs to the first of these that covers it, and to `other` if none does."""
+INTERRUPTION_OF = {
+    names.CHECKPOINT_SAVE: "checkpoint",
+    names.CHECKPOINT_LOAD: "checkpoint",
+    names.EVALUATION: "evaluation",
+    names.COMPILE: "compilation",
+}
+"""By an operation's name."""
 _MOST_SPANS = 32_768
 
 
@@ -54,8 +69,8 @@ class Ledger:
             self.unmeasured = work.name
         elif work.kind != "operation":
             self.activities[work.kind].append(span)
-        elif work.name in (names.CHECKPOINT_SAVE, names.CHECKPOINT_LOAD):
-            self.activities["checkpoint"].append(span)
+        elif work.name in INTERRUPTION_OF:
+            self.activities[INTERRUPTION_OF[work.name]].append(span)
 
     def merge(self, later: Ledger) -> None:
         for own, others in ((self.activities, later.activities), (self.phases, later.phases)):
@@ -84,19 +99,30 @@ class Ledger:
             spans[:] = [(on_device(start), on_device(end)) for start, end in spans]
 
     def divide(self, since: float, start: float, end: float) -> dict[str, float]:
-        """The seconds from `since` to `end` by activity. Phases count only from the step's `start`."""
+        """The seconds from `since` to `end` by activity."""
         parts, covered, total = {}, list[Span](), 0.0
         for activity in PRECEDENCE:
-            spans = self.activities.get(activity)
-            if phases := self.phases.get(activity):
-                spans = [(max(first, start), last) for first, last in phases if last > start]
             before = total
-            if spans:
+            if spans := self._spans(activity, start):
                 covered = union(covered + spans)
                 total = max(overlap(covered, since, end), total)
             parts[activity] = total - before
         parts["other"] = max(end - since - total, 0.0)
         return parts
+
+    def activity_at(self, instant: float, start: float) -> str:
+        for activity in PRECEDENCE:
+            if any(first <= instant < last for first, last in self._spans(activity, start)):
+                return activity
+        return "other"
+
+    def _spans(self, activity: str, start: float) -> list[Span]:
+        """Compute counts only from the step's `start`. Its batch may be handed over before that."""
+        if not (phases := self.phases.get(activity)):
+            return self.activities.get(activity) or []
+        if activity == "data":
+            return phases
+        return [(max(first, start), last) for first, last in phases if last > start]
 
 
 def union(spans: Iterable[Span]) -> list[Span]:

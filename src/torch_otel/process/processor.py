@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from torch_otel.capture import guard, memory, wait_counters
+from torch_otel.capture import cpu, guard, memory, wait_counters
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.recorder import Recorder
 from torch_otel.model import names
 from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Failure, Position
 from torch_otel.process import figures, stalls
+from torch_otel.process.budget import Budget
 from torch_otel.process.epochs import Epochs
+from torch_otel.process.flops import Flops
+from torch_otel.process.memory_trend import MemoryTrend
 from torch_otel.process.sampling import Sampling
 from torch_otel.process.spans import Planned, SpanWriter
+from torch_otel.process.stack_samples import StackSamples
 from torch_otel.process.state import RankState
 from torch_otel.process.timeline import HOLD_S, ClosedStep
 from torch_otel.process.totals import Point
@@ -32,7 +36,13 @@ class Processor:
     ) -> None:
         """`wake` asks for a turn soon."""
         settings, self._now = recorder.settings, recorder.clock.now
-        self.state = RankState(device_timing=settings.device_timing_every > 0)
+        self.state = RankState(
+            device_timing=settings.device_timing_every > 0, with_code=settings.stack_sample_rate > 0
+        )
+        self.state.run_notes.update(cpu.cores())
+        self.stack_samples = StackSamples(recorder.clock, settings.stack_sample_rate)
+        self._budget, self._memory = Budget(recorder.started_at), MemoryTrend()
+        self._flops = Flops(self.state, settings.peak_flops)
         self.totals = self.state.totals
         self.sampling = Sampling(recorder, writer.samples)
         self.traces = Traces(recorder, writer, self.sampling, self.state.device)
@@ -40,6 +50,11 @@ class Processor:
         self.traces.history.summaries = [
             self.state.calls.layout.attributes,
             self.totals.by_group.attributes,
+            self.state.interruptions.attributes,
+            self.stack_samples.attributes,
+            self._budget.attributes,
+            self._flops.attributes,
+            self._memory.attributes,
         ]
         self.exited = False
         self._recorder, self._timeline = recorder, self.state.timeline
@@ -68,6 +83,8 @@ class Processor:
         now, state = self._now(), self.state
         state.take(self._recorder.inbox)
         self.traces.driver = state.driver
+        if not self.exited:
+            self._memory.note(now, state.position.number, self._recorder.device.memory)
         identity = self._close_provisional_run()
         stalled = not self.exited and self._watchdog.due(now)
         everything = everything or stalled
@@ -96,6 +113,8 @@ class Processor:
         self.traces.outside(timeline.take_outside(0.0, unfinished_too=True), None)
         self.traces.write_late(self._now(), everything=True)
         self._epochs.close()
+        self._budget.close(self._now())
+        self.stack_samples.close()
         self.traces.exit(failure, notes)
 
     def points(self) -> Iterator[Point]:
@@ -122,6 +141,8 @@ class Processor:
     def _own_points(self) -> Iterator[Point]:
         recorder, watchdog = self._recorder, self._watchdog
         yield from self.totals.points(self._now())
+        yield from self._budget.points()
+        yield from self._flops.points()
         yield names.RANK_INFO, int(not self.exited), recorder.identity.placement()
         if not self.exited:
             since = watchdog.progress_at
@@ -162,12 +183,18 @@ class Processor:
     def _write_step(self, step: ClosedStep) -> None:
         state, first = self.state, step.first
         previous_end, self._previous_end = self._previous_end, step.end
-        measured = figures.measure(step, previous_end, state.device)
+        samples = self.stack_samples.during(step, state.device)
+        measured = figures.measure(step, previous_end, state.device, [s.time for s in samples])
+        self.stack_samples.count(samples, measured.doing)
+        self._budget.add_step(first.mode, measured)
+        whole = not first.joined and not first.failure
+        if whole:
+            self._note_place(step)
+            self._flops.add_step(measured, step.trainer_flops)
         lane = self.traces.step(step, measured)
         if lane is None:
             self._keep_what_outlives(step)
-        if not first.joined and not first.failure:
-            self._note_place(step)
+        if whole:
             self.totals.add_step(first.mode, measured)
             if first.epoch:
                 self._epochs.add_step(first.epoch, measured.end, measured.items, lane)
@@ -188,13 +215,12 @@ class Processor:
             self.traces.rare_work(finished)
 
     def _count_late_items(self) -> None:
-        """Their step is written, with the inferred samples, and a counter can't take those back."""
+        """Their step is written, with the inferred items, and a counter can't take those back."""
         while self.state.late_items:
             late = self.state.late_items.pop()
             assert late.ended is not None
-            items = dict(late.items or {})
-            if "samples" in items:
-                items["samples"] = max(items["samples"] - late.ended.inferred_samples, 0)
+            inferred = late.ended.inferred
+            items = {u: max(n - inferred.get(u, 0), 0) for u, n in (late.items or {}).items()}
             self.totals.add_items(late.ended.mode, items)
             self.traces.history.add_items(late.ended.mode, items)
 

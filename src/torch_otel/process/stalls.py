@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch_otel.capture import wait_counters
+from torch_otel.capture import places, wait_counters
 from torch_otel.model import names
 from torch_otel.model.limits import MOST_TEXT
 from torch_otel.model.records import Attributes
@@ -150,7 +149,7 @@ def _phase_on_device(state: RankState) -> str | None:
 
 
 def _stack(state: RankState) -> traceback.StackSummary:
-    frames, driver = sys._current_frames(), state.driver
+    frames, driver = places.all_frames(), state.driver
     frame = frames.get(driver.id if driver else 0) or frames.get(threading.main_thread().ident or 0)
     return traceback.extract_stack(frame) if frame else traceback.StackSummary()
 
@@ -158,7 +157,7 @@ def _stack(state: RankState) -> traceback.StackSummary:
 def _autograd_stack() -> str:
     """On a device, backward runs on a thread that C++ made. It has frames only while it runs Python."""
     started_by_python = {t.ident for t in threading.enumerate() if "Dummy" not in type(t).__name__}
-    frames = [f for ident, f in sys._current_frames().items() if ident not in started_by_python]
+    frames = [f for ident, f in places.all_frames().items() if ident not in started_by_python]
     return "".join(traceback.format_stack(frames[0]))[-MOST_TEXT:] if frames else ""
 
 

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_otel.capture.guard import report_fault
-from torch_otel.model import records
+from torch_otel.model import names, records
 from torch_otel.model.records import Attributes, Epoch, Fetched, Position, Record, Thread
 from torch_otel.process.calls import Calls
 from torch_otel.process.device_times import DeviceTimes
+from torch_otel.process.interruptions import Interruptions
+from torch_otel.process.ledger import INTERRUPTION_OF
 from torch_otel.process.timeline import Timeline
 from torch_otel.process.totals import Totals
 from torch_otel.process.work import Work
@@ -23,9 +25,10 @@ _MOST_FETCHES = 512
 class RankState:
     """All that is known of the rank, built from records alone. Only our thread uses it."""
 
-    def __init__(self, *, device_timing: bool = True) -> None:
+    def __init__(self, *, device_timing: bool = True, with_code: bool = True) -> None:
         self.totals, self.timeline, self.device = Totals(), Timeline(), DeviceTimes()
         self.calls = Calls(self.totals, self.device)
+        self.interruptions = Interruptions(with_code=with_code)
         self.position = Position()
         self.running: dict[int, tuple[records.Began, Work]] = {}
         """What has begun and not finished, oldest first, by the address of its record."""
@@ -152,6 +155,10 @@ class RankState:
             work.attributes = {**(work.attributes or {}), **(record.attributes or {})}
             work.events = record.events
             work.omitted_events_attribute = record.omitted_events_attribute
+            if work.name == names.COMPILE:
+                self.totals.add_compilation(work.end - work.start)
+            if work.name in INTERRUPTION_OF and self.timeline.last:
+                self.interruptions.add(work, in_background=work.thread is not self.driver)
             if work.thread is self.position.thread and self.position.start is None:
                 self.fetches.clear()  # the next step starts after it
 

@@ -30,7 +30,7 @@ class ClosedStep:
         self.number, self.thread = first.number, first.thread
         self.start, self.end, self.on_device = first.start, first.end, first.on_device
         self.keys = {first.key}
-        self.inferred_samples = first.inferred_samples
+        self.inferred, self.trainer_flops = first.inferred, first.trainer_flops
         self.items, self.attributes = dict(first.items or {}), dict(first.attributes or {})
 
     def amend(
@@ -41,8 +41,7 @@ class ClosedStep:
         self.attributes.update(attributes or {})
 
     def all_items(self) -> dict[str, float]:
-        inferred = {"samples": self.inferred_samples} if self.inferred_samples else {}
-        return {**inferred, **self.items}
+        return {**self.inferred, **self.items}
 
 
 class Timeline:
@@ -156,7 +155,9 @@ class Timeline:
             step.shed += self._shed
             step.keys.add(part.key)
             step.amend(part.items, part.attributes)
-            step.inferred_samples += part.inferred_samples
+            step.trainer_flops += part.trainer_flops
+            for unit, count in part.inferred.items():
+                step.inferred[unit] = step.inferred.get(unit, 0) + count
             self.open = [work for work in self.open if work.start >= part.end]
             self._ledger, self._shed = Ledger(), 0
         else:  # it came too late, and is part of the gap. The next will be waited for.

@@ -108,6 +108,10 @@ class Totals:
                 return
         guard.dropped["series"] += 1
 
+    def add_compilation(self, seconds: float) -> None:
+        self._sums[names.COMPILE_CALLS, ()] += 1
+        self._sums[names.COMPILE_TIME, ()] += seconds
+
     def add_epoch(self, mode: str, items: dict[str, float], seconds: float) -> None:
         self._set_rates(names.EPOCH_RATE, mode, items, seconds)
 

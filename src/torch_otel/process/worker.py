@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from math import inf
 from typing import Any
@@ -120,10 +121,20 @@ class Worker:
     def _process(self) -> None:
         sdk_internals.suppress_instrumentation()
         while not self._stopped:
-            self._nudge.wait(min(_TICK_S, max((self.processor.stall_timeout or inf) / 2, 0.1)))
+            self._sample_for(min(_TICK_S, max((self.processor.stall_timeout or inf) / 2, 0.1)))
             self._nudge.clear()
             if not self._stopped:
                 self.turn()
+
+    def _sample_for(self, seconds: float) -> None:
+        """Wait for the next turn or a nudge, and sample the training thread's stack meanwhile."""
+        samples, deadline = self.processor.stack_samples, time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if self._nudge.wait(min(left, max(samples.due_at - self._now(), 0.001))):
+                return
+            if self._now() >= samples.due_at:
+                driver = self.processor.traces.driver
+                samples.take(driver.id if driver else threading.main_thread().ident or 0)
 
     @guarded
     def _record_histograms(self) -> None:

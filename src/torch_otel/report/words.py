@@ -15,6 +15,18 @@ def seconds(value: float | None) -> str:
     return f"{value * 1e3:.{0 if value >= 0.1 else 1 if value >= 0.001 else 2}f} ms"
 
 
+def duration(value: float) -> str:
+    """Roughly, for a time that may be long."""
+    for unit, length in (("hour", 3600), ("minute", 60)):
+        if value >= 2 * length:
+            return count(round(value / length), unit)
+    return count(round(value), "second")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def size(value: float | None) -> str:
     if value is None:
         return "-"

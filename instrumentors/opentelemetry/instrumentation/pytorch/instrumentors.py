@@ -34,7 +34,7 @@ class DDPInstrumentor(_Bundled):
 
 
 class LoopInstrumentor(_Bundled):
-    """Steps and their phases, loaders, FSDP, pipelines, DeepSpeed, checkpoints and trainers' step numbers."""
+    """Steps and their phases, loaders, FSDP, pipelines, DeepSpeed, checkpoints, compilation and trainers."""
 
     module = "loop"
 

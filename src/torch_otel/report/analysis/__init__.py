@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import median
 
 from torch_otel.model.outline import Outline
-from torch_otel.report.analysis import alignment, outlines, pipeline
+from torch_otel.report.analysis import alignment, outlines, pipeline, waiting
 from torch_otel.report.analysis.graph import Graph
 from torch_otel.report.analysis.layout import Layout
 from torch_otel.report.analysis.replay import Replay, Step
@@ -39,6 +39,24 @@ class Analysis:
         return {n: self._numberings[n].comparable(rank.rows) for n, rank in self.run.ranks.items()}
 
     @cached_property
+    def by_step(self) -> dict[int, dict[int, Row]]:
+        """The same rows by step and rank, in the order of the steps."""
+        found: dict[int, dict[int, Row]] = {}
+        for rank, rows in self.rows.items():
+            for step, row in rows.items():
+                found.setdefault(step, {})[rank] = row
+        return dict(sorted(found.items()))
+
+    @cached_property
+    def covered(self) -> float:
+        """The seconds of the run that those rows cover."""
+        return sum(median(row.period for row in rows.values()) for rows in self.by_step.values())
+
+    @cached_property
+    def waits(self) -> waiting.Waits:
+        return waiting.split(self.by_step, self.layout, list(self.outlines.values()))
+
+    @cached_property
     def durations(self) -> dict[int, dict[int, float]]:
         """By rank and step, the seconds of each step that has a row or was traced."""
         return {
@@ -67,7 +85,7 @@ class Analysis:
 
     @cached_property
     def layout(self) -> Layout:
-        sample = dict(next(iter(self._outlines.values()), {}))
+        sample = dict(next(iter(self.outlines.values()), {}))
         for step in sorted(self._traced, reverse=True):  # for ranks that no whole step covers
             for rank in self._traced[step].keys() - sample.keys():
                 if found := outlines.of(self._traced[step][rank], self.rows[rank].get(step)):
@@ -76,12 +94,12 @@ class Analysis:
 
     @cached_property
     def pipeline(self) -> pipeline.Pipeline | None:
-        return pipeline.of(self.run, self.layout, list(self._outlines.values()))
+        return pipeline.of(self.run, self.layout, list(self.outlines.values()))
 
     @cached_property
     def replay(self) -> Replay | None:
         """None if no step after the first was traced in full by all of several ranks."""
-        return self.replay_of(self._outlines)
+        return self.replay_of(self.outlines)
 
     @property
     def sound_replay(self) -> Replay | None:
@@ -97,11 +115,9 @@ class Analysis:
 
     @cached_property
     def steady_share(self) -> float:
-        """How much of the run's wall time is ordinary steps: not warm-up, checkpoints or evaluation."""
+        """How much of the run's wall time is ordinary steps: not warm-up, nor any interruption."""
         rows = max(self.rows.values(), key=len, default={})
-        ordinary = {
-            step: row.period - sum((row.pauses or (0, 0, 0))[1:]) for step, row in rows.items()
-        }
+        ordinary = {step: row.period - row.interrupted for step, row in rows.items()}
         if 0 in ordinary:
             ordinary[0] = min(ordinary[0], median(ordinary.values()))
         return sum(ordinary.values()) / (sum(row.period for row in rows.values()) or 1.0)
@@ -116,7 +132,7 @@ class Analysis:
         return by_step
 
     @cached_property
-    def _outlines(self) -> dict[int, dict[int, Outline]]:
+    def outlines(self) -> dict[int, dict[int, Outline]]:
         """By step and rank, for the ordinary steps that every rank traced and measured."""
         ranks, rows, found = self.run.ranks.keys(), self.rows, dict[int, dict[int, Outline]]()
         if len(ranks) < 2 or self.run.missing_ranks:
@@ -140,7 +156,7 @@ class Analysis:
     @cached_property
     def _graphs(self) -> dict[int, Step]:
         graphs = {}
-        for step, by_rank in self._outlines.items():
+        for step, by_rank in self.outlines.items():
             rows = {rank: self.rows[rank][step] for rank in by_rank}
             with contextlib.suppress(ValueError):  # its calls don't match up
                 actual = median(row.period for row in rows.values())
@@ -155,4 +171,4 @@ class Analysis:
 
 
 def _is_ordinary(row: Row | None) -> bool:
-    return row is not None and not (row.pauses and (row.pauses.checkpoint or row.pauses.evaluation))
+    return row is not None and not row.interrupted

@@ -58,7 +58,7 @@ def _mean_parts(rank: Rank, *, alone: bool) -> dict[str, float | None]:
         means = map(fmean, zip(*recorded, strict=True))
         return parts | dict(zip(names.HISTORY_PAUSES, means, strict=True))
     waited = 0.0 if alone else fmean(map(waiting, rows))
-    return parts | {"waiting": waited, "checkpoint": None, "evaluation": None}
+    return parts | {"waiting": waited} | dict.fromkeys(names.INTERRUPTIONS)
 
 
 def _traced_phases(run: Run) -> dict[int, dict[str, float]]:

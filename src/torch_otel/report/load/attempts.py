@@ -25,6 +25,8 @@ class Loaded:
     notes: list[str] = field(default_factory=list)
     status: int | None = None
     """The job's exit status, where we ran it."""
+    earlier: list[Run] = field(default_factory=list)
+    """The run's attempts before this one."""
 
 
 class Attempts:
@@ -86,7 +88,9 @@ class Attempts:
             for run, attempt in newest_first
             if attempt not in taken
         ]
-        return Loaded(best, list(dict.fromkeys(others)), notes)
+        attempts = (run for run in self._runs.values() if run.run_id == best.run_id)
+        earlier = [run for run in attempts if run.is_a_job and run.end <= best.start]
+        return Loaded(best, list(dict.fromkeys(others)), notes, earlier=earlier)
 
     def _gather_joining(self, best: Run) -> set[str]:
         """Until they have joined, hosts have ids of their own. Returns the attempts now in `best`."""

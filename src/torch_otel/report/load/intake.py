@@ -22,7 +22,7 @@ from torch_otel.report.load.run import (
     Waiting,
 )
 
-_KEPT_BY_NAME = (names.PLAN, names.SETUP)
+_KEPT_BY_NAME = (names.PLAN, names.SETUP, names.DDP_INIT)
 _signature = functools.lru_cache(maxsize=4096)(Signature.of)  # equal calls share one object
 
 
@@ -33,7 +33,7 @@ def add(run: Run, span: Span) -> None:
         return
     run.seen.add(key)
     run.spans += 1
-    run.start = min(run.start, span.start)
+    run.start, run.end = min(run.start, span.start), max(run.end, span.end)
     found = span.attributes
     number = _whole(found[names.RANK], names.RANK)
     rank = run.ranks[number]
@@ -119,6 +119,10 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
         rank.call_totals, rank.call_totals_at = found[names.RUN_CALLS], span.end
     if names.RUN_DURATION in found:
         _add_totals(rank, span)
+    if names.RUN_PLACES in found and span.end >= rank.places_at:
+        rank.places, rank.places_at = found[names.RUN_PLACES], span.end
+    if names.RUN_MEMORY + "step" in found:
+        _add_memory_trend(rank, found)
     if span.name == names.STALL:
         _add_stall(run, span, number, rank)
     elif span.name == names.RANK_EXIT:
@@ -154,11 +158,25 @@ def _add_history(rank: Rank, found: dict[str, Any]) -> None:
     sequences = found.get(names.HISTORY_SEQUENCE, [0] * len(steps))
     graphs = map(float, found.get(names.HISTORY_GRAPH, [0.0] * len(steps)))
     idle = found.get(names.HISTORY_DEVICE_IDLE, [None] * len(steps))
+    first_batches = map(float, found.get(names.HISTORY_FIRST_BATCH, [0.0] * len(steps)))
     columns = table(names.HISTORY_COLUMNS[1:]), pauses, groups, sequences, graphs, idle
-    for step, times, paused, group, sequence, graph, waited in zip(steps, *columns, strict=True):
+    for step, times, paused, group, sequence, graph, waited, first_batch in zip(
+        steps, *columns, first_batches, strict=True
+    ):
         anchor = (intern(str(group)), int(sequence)) if group and sequence else None
         own, device_idle = (*times[3:], graph), None if waited is None else float(waited)
-        rank.rows[int(step)] = Row(times[0], times[1], times[2], own, paused, anchor, device_idle)
+        rank.rows[int(step)] = Row(
+            times[0], times[1], times[2], own, paused, anchor, device_idle, first_batch
+        )
+
+
+def _add_memory_trend(rank: Rank, found: dict[str, Any]) -> None:
+    steps = list(map(int, found[names.RUN_MEMORY + "step"]))
+    for kind in _after(names.RUN_MEMORY, tuple(found)):
+        if kind != "step":
+            sizes = zip(steps, map(float, found[names.RUN_MEMORY + kind]), strict=True)
+            for step, size in sizes:  # a reading at a step's end is the better one
+                rank.memory_by_step[kind].setdefault(step, size)
 
 
 def _add_totals(rank: Rank, span: Span) -> None:
@@ -166,6 +184,7 @@ def _add_totals(rank: Rank, span: Span) -> None:
     seconds, known = float(span.attributes[names.RUN_DURATION]), rank.totals
     if known is None or (span.end, seconds) > (known.written_at, known.seconds):
         rank.totals = Totals(span.end, seconds, _prefixed(span.attributes, names.RUN_ITEMS))
+        rank.summary = span.attributes
         rank.unmeasured = _prefixed(span.attributes, names.RUN_UNMEASURED)
         rank.throttled = _prefixed(span.attributes, names.RUN_THROTTLED)
 
@@ -175,6 +194,8 @@ def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
     run.timelines.add(step, number, span)
     for kind, size in _prefixed(found, names.MEMORY + "usage.").items():
         rank.memory[kind] = max(rank.memory.get(kind, 0), int(size))
+        rank.memory_by_step[kind][step] = size
+    rank.memory_limits.update(_prefixed(found, names.MEMORY + "limit."))
     if span.error is not None:
         rank.failed_step = span
     elif not found.get(names.STEP_PARTIAL):

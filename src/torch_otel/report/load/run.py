@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_otel.model import names
 from torch_otel.report.load.otlp import Span
@@ -24,6 +24,7 @@ class Pauses(NamedTuple):
     waiting: float
     checkpoint: float
     evaluation: float
+    compilation: float
 
 
 class Row(NamedTuple):
@@ -41,6 +42,19 @@ class Row(NamedTuple):
     """None in older folders, and for a step with no collective."""
     device_idle: float | None = None
     """The part of its own time in which its device waited for the host. None with no device."""
+    first_batch: float = 0.0
+    """The part of its wait for data that was for the first batch of a pass over a loader."""
+
+    def seconds_in(self, activity: str) -> float:
+        """One of `names.OWN_TIME` or `names.HISTORY_PAUSES`."""
+        if activity in names.HISTORY_PAUSES:
+            return float(getattr(self.pauses, activity, 0.0))
+        return self.own[names.OWN_TIME.index(activity)]
+
+    @property
+    def interrupted(self) -> float:
+        """By checkpoints, evaluation and compilation."""
+        return sum(self.pauses[1:]) if self.pauses else 0.0
 
     @property
     def period(self) -> float:
@@ -130,7 +144,15 @@ class Rank:
     last_traced: Span | None = None
     totals: Totals | None = None
     """The latest that it wrote. None in older folders."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """The attributes that `totals` came with, which hold every other `pytorch.run.*` too."""
+    places: list[str] = field(default_factory=list)
+    """The latest `pytorch.run.places`."""
+    places_at: int = 0
     memory: dict[str, int] = field(default_factory=dict)
+    """By kind, the most that it used."""
+    memory_limits: dict[str, float] = field(default_factory=dict)
+    memory_by_step: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     unmeasured: dict[str, float] = field(default_factory=dict)
     """By reason, how many of its steps have no row."""
     throttled: dict[str, float] = field(default_factory=dict)
@@ -177,7 +199,7 @@ class Run:
 
     def __init__(self, run_id: str, attempt_id: str) -> None:
         self.run_id, self.attempt_id = run_id, attempt_id
-        self.start = 1 << 63
+        self.start, self.end = 1 << 63, 0
         self.spans = 0
         self.world_size = 1
         self.ranks: dict[int, Rank] = defaultdict(Rank)

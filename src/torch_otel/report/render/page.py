@@ -28,7 +28,7 @@ def render(report: Json, analysis: Analysis) -> str:
         .render(
             report=report,
             entries=tables.entries(report),
-            layout_lines=tables.layout_lines(report),
+            layout_lines=tables.budget_lines(report) + tables.layout_lines(report),
             facts=_facts(report, analysis.run),
             healthy=report["verdict"] == verdict.HEALTHY,
             step=step,

@@ -6,7 +6,15 @@ import dataclasses
 from typing import Any
 
 from torch_otel.report import rules
-from torch_otel.report.analysis import Analysis, collectives, gains, plan, step_time, throughput
+from torch_otel.report.analysis import (
+    Analysis,
+    budget,
+    collectives,
+    gains,
+    plan,
+    step_time,
+    throughput,
+)
 from torch_otel.report.analysis.replay import Replay
 from torch_otel.report.load.attempts import Loaded
 from torch_otel.report.rules import verdict
@@ -14,13 +22,15 @@ from torch_otel.report.rules.bottleneck import Bottleneck
 from torch_otel.report.rules.finding import Finding
 
 Json = dict[str, Any]
+_INSIDE_COMPUTE = ("host_bound", "oversubscription", "slowdown", "memory_growth")
 
 
 def summarize(analysis: Analysis, loaded: Loaded) -> Json:
     run = loaded.run
     findings, planned = rules.diagnose(analysis), plan.summarize(run)
     bottlenecks, layout = rules.bottlenecks(analysis, findings), analysis.layout
-    lead = _lead(findings, bottlenecks, planned)
+    spent = budget.of(analysis, loaded.earlier)
+    lead = _lead(findings, bottlenecks, planned, spent)
     return {
         "run_id": run.run_id,
         "attempt_id": run.attempt_id,
@@ -29,7 +39,10 @@ def summarize(analysis: Analysis, loaded: Loaded) -> Json:
         "spans": run.spans,
         "verdict": lead or verdict.without_findings(analysis, loaded),
         "findings": [_flat(finding) for finding in findings],
-        "bottlenecks": [dataclasses.asdict(each) for each in bottlenecks],
+        "bottlenecks": [
+            {**vars(each), "where": each.where and each.where._asdict()} for each in bottlenecks
+        ],
+        "budget": spent and spent._asdict(),
         "layout": layout.sizes,
         "groups": layout.summarize_groups(),
         "pipeline": analysis.pipeline._asdict() if analysis.pipeline else None,
@@ -39,6 +52,7 @@ def summarize(analysis: Analysis, loaded: Loaded) -> Json:
         "notes": verdict.notes(analysis, loaded),
         "ranks": [r | {"stage": layout.stages.get(r["rank"])} for r in step_time.summarize(run)],
         "throughput": throughput.summarize(run, layout.replicas()),
+        "flops": throughput.flops(run),
         "collectives": collectives.summarize(analysis),
         "torchrec": planned,
     }
@@ -47,7 +61,8 @@ def summarize(analysis: Analysis, loaded: Loaded) -> Json:
 def _flat(finding: Finding) -> Json:
     fields = dataclasses.asdict(finding)
     details = fields.pop("details")
-    return {**fields, **details}
+    where = {rank: place._asdict() for rank, place in (finding.where or {}).items()}
+    return {**fields, "where": where or None, **details}
 
 
 def _replay(replay: Replay) -> Json:
@@ -64,14 +79,20 @@ def _replay(replay: Replay) -> Json:
 
 
 def _lead(
-    findings: list[Finding], bottlenecks: list[Bottleneck], planned: Json | None
+    findings: list[Finding],
+    bottlenecks: list[Bottleneck],
+    planned: Json | None,
+    spent: budget.Budget | None,
 ) -> str | None:
     """A fault leads, unless it is only a straggler that costs less than a bottleneck does."""
     if bottlenecks and all(
         each.kind == "straggler" and (each.details["share"] or 0) < bottlenecks[0].share
         for each in findings
     ):
-        return bottlenecks[0].summary
+        opening = spent and f"{spent.parts['compute'] / spent.wall:.0%} of this run was training. "
+        # Time that is lost inside the phases counts as training too, and that figure would mislead.
+        shown = opening if bottlenecks[0].cause not in _INSIDE_COMPUTE else None
+        return (shown or "") + bottlenecks[0].summary
     if findings:
         return findings[0].summary
     if planned and planned["failure"]:

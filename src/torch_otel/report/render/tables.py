@@ -40,9 +40,43 @@ def shown_ranks(report: Json, most: int = MOST_RANKS) -> list[int]:
 def entries(report: Json) -> list[Json]:
     """The findings and the bottlenecks in one shape, with the verdict's first."""
     bottlenecks = [{**each, "kind": "bottleneck", "stacks": {}} for each in report["bottlenecks"]]
-    return sorted(
-        [*report["findings"], *bottlenecks], key=lambda each: each["summary"] != report["verdict"]
-    )
+    found = [
+        {**each, "lines": _lines_of_code(each)} for each in (*report["findings"], *bottlenecks)
+    ]
+    found.sort(key=lambda each: not report["verdict"].endswith(each["summary"]))
+    if found and report["verdict"].endswith(found[0]["summary"]):
+        found[0]["summary"] = report["verdict"]
+    return found
+
+
+def _lines_of_code(entry: Json) -> list[str]:
+    where = entry["where"] or {}
+    return [
+        f"{place['file']}:{place['line']}, in {place['function']}"
+        + (f": {place['code']}" if place["code"] else "")
+        for place in ([where] if "file" in where else where.values())
+    ]
+
+
+def budget_lines(report: Json) -> list[str]:
+    lines, budget, flops = [], report["budget"], report["flops"]
+    if budget:
+        shares = sorted(((s / budget["wall"], p) for p, s in budget["parts"].items()), reverse=True)
+        parts = ", ".join(f"{part} {share:.0%}" for share, part in shares if share >= 0.005)
+        outside = f"{words.seconds(budget['setup'])} before and after the steps"
+        if budget["restart"]:
+            outside += f" and {words.seconds(budget['restart'])} of restarts"
+        lines.append(
+            f"Time: {words.seconds(budget['wall'])} from the first step to the last: {parts}."
+        )
+        lines.append(f"Goodput: {budget['goodput']:.0%}, with {outside}.")
+    if flops:
+        rate = f"{flops['per_second_per_rank'] / 1e12:.3g} TFLOP/s a rank ({flops['source']})"
+        use = "Set OTEL_PYTHON_TORCH_PEAK_FLOPS for its share of the peak"
+        if flops["utilization"] is not None:
+            use = f"That is {flops['utilization']:.1%} of the device's peak"
+        lines.append(f"FLOPs: {rate}. {use}.")
+    return lines
 
 
 def layout_lines(report: Json) -> list[str]:
@@ -70,7 +104,7 @@ def layout_lines(report: Json) -> list[str]:
 def step_time(report: Json) -> Table:
     shown = shown_ranks(report)
     phases = [rank["phases"] for rank in report["ranks"]]
-    rare = (names.GRAPH_PHASE, "checkpoint", "evaluation")
+    rare = (names.GRAPH_PHASE, *names.INTERRUPTIONS)
     columns = [*names.CAUSES, *(n for n in rare if any(p.get(n) for p in phases)), "waiting"]
     rows = [
         [
@@ -101,16 +135,16 @@ def throughput(report: Json) -> Table:
         return "-" if value is None else f"{value:,.1f}/s"
 
     rows = [
-        [u, rate(r["per_second"]), rate(r["epoch_per_second"])]
+        [u, *(rate(r[key]) for key in ("per_second", "steady_per_second", "epoch_per_second"))]
         for u, r in report["throughput"].items()
     ]
-    footer = "From the first step's start to the last one's end, with warm-up and every pause."
+    footer = "The run is from the first step's start to the last one's end, with every pause."
     if any(unit["estimated"] for unit in report["throughput"].values()):
         footer += " Items are estimated from traced steps."
     footer += " Ranks that share a batch count it once."
     return Table(
         "Throughput",
-        ["items", "over the run", "over epochs"],
+        ["items", "over the run", "after warm-up", "over epochs"],
         rows,
         1,
         footer,

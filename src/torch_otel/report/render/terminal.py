@@ -57,7 +57,9 @@ def _blocks(report: Json, width: int | None) -> Iterator[Text | rich.table.Table
     yield _text(
         f"Run {report['run_id']}: world size {report['world_size']}, {report['steps']} steps."
     )
-    yield from map(_text, (*tables.layout_lines(report), *report["notes"]))
+    yield from map(
+        _text, (*tables.budget_lines(report), *tables.layout_lines(report), *report["notes"])
+    )
     for table in (tables.step_time(report), tables.throughput(report), tables.collectives(report)):
         yield from _table(table, width)
     if plan := report["torchrec"]:
@@ -70,6 +72,7 @@ def _blocks(report: Json, width: int | None) -> Iterator[Text | rich.table.Table
 def _finding(finding: Json) -> Iterator[Text]:
     yield _text(finding["summary"], "bold")
     yield from (_text(f"  - {line}") for line in finding["evidence"])
+    yield from (_text(f"  Where: {line}") for line in finding["lines"])
     yield _text(f"  Next: {finding['advice']}")
     for rank, stack in finding["stacks"].items():
         yield _text(f"  Rank {rank}, innermost call last:")

@@ -6,17 +6,30 @@ from collections.abc import Callable
 
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.rules import (
+    checkpoints,
+    communication,
+    evaluation,
     exceptions,
     exit_codes,
+    garbage_collection,
     hangs,
+    host_bound,
     imbalance,
     last_resort,
+    memory_growth,
     mismatches,
+    other_work,
+    oversubscription,
     pipeline_bubble,
+    recompilation,
+    redundant_sync,
+    slow_input,
+    slowdown,
     stage_imbalance,
     stragglers,
     thresholds,
     vanished,
+    worker_start,
 )
 from torch_otel.report.rules.bottleneck import Bottleneck
 from torch_otel.report.rules.finding import Finding
@@ -36,11 +49,27 @@ WHY_IT_IS_SLOW: tuple[Rule, ...] = (stragglers.find,)
 """All of these are reported."""
 
 BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
+    slow_input.find,
+    worker_start.find,
+    checkpoints.find,
+    evaluation.find,
+    garbage_collection.find,
+    recompilation.find,
+    communication.find,
+    redundant_sync.find,
     stage_imbalance.find,
     pipeline_bubble.find,
     imbalance.find,
+    host_bound.find,
+    oversubscription.find,
+    slowdown.find,
+    memory_growth.find,
+    other_work.find,
 )
 """What slows the whole job. Each is given the stragglers, so that it doesn't count their delay again."""
+
+_SYMPTOMS = {"oversubscription": ("communication", "imbalance", "input", "other", "slowdown")}
+"""By cause, the others that it looks like. Their advice would be wrong, so they aren't listed with it."""
 
 
 def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]:
@@ -49,7 +78,10 @@ def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]
     if len(slow) == thresholds.MOST_STRAGGLERS:  # there may be more than are listed
         slow = list(stragglers.delays(analysis))
     found = [each for rule in BOTTLENECKS for each in rule(analysis, slow)]
-    return sorted(found, key=lambda each: -each.share)
+    symptoms = {cause for each in found for cause in _SYMPTOMS.get(each.cause, ())}
+    return sorted(
+        (each for each in found if each.cause not in symptoms), key=lambda each: -each.share
+    )
 
 
 def diagnose(analysis: Analysis) -> list[Finding]:

@@ -6,9 +6,10 @@ from statistics import fmean, median
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis, lateness, step_time, throttling
+from torch_otel.report.analysis import Analysis, lateness, places, step_time, throttling
 from torch_otel.report.analysis.lateness import Lateness
 from torch_otel.report.rules import thresholds
+from torch_otel.report.rules.bottleneck import at
 from torch_otel.report.rules.finding import Finding, hosts, who
 
 _ADVICE = {
@@ -74,13 +75,14 @@ class Delay:
             words.seconds(median(row.own[index] for row in rows))
             for rows in (self._own, self._peers)
         )
+        line = self._line(all_slow)
         return Finding(
             "straggler",
             [self._rank],
             hosts(run, [self._rank]),
             self.cause,
             f"{who(run, [self._rank])} is a straggler: it loses {words.seconds(self.excess)} {when}, "
-            f"mainly in {place}"
+            f"mainly in {place}{at(line)}"
             + ("." if share is None else f", which costs {share:.0%} of {whole}."),
             _ADVICE[self.cause],
             [
@@ -97,7 +99,14 @@ class Delay:
                 "steps": len(late),
                 "first_step": late[0].step,
             },
+            where={str(self._rank): line} if line else None,
         )
+
+    def _line(self, all_slow: set[int]) -> places.Place | None:
+        peers = [rank for rank in self.late[0].members if rank not in all_slow]
+        least = thresholds.PLACE_SHARE * self.cost / sum(each.period for each in self._compared)
+        run, sample = self._analysis.run, peers[: thresholds.MOST_STRAGGLERS]
+        return places.most_different(run, self._rank, sample, self.cause, least)
 
     def _gain(self, fixed: set[int]) -> float | None:
         """The share of the late steps that fixing these ranks would win, or of all if it is recurring."""

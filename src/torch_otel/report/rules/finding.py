@@ -9,6 +9,7 @@ from typing import Any
 from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.places import Place
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.run import Run
 
@@ -33,6 +34,8 @@ class Finding:
     details: dict[str, Any] = field(default_factory=dict)
     pattern: str | None = None
     """A known way for a job to go wrong that the evidence fits."""
+    where: dict[str, Place] | None = None
+    """By rank."""
 
 
 def hosts(run: Run, ranks: Collection[int]) -> list[str]:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis, variation
+from torch_otel.report.analysis import Analysis, places, variation
 from torch_otel.report.rules import thresholds
 from torch_otel.report.rules.bottleneck import Bottleneck
 
@@ -53,5 +53,6 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
                 f"No rank is always the slowest: rank {rank} was so most often, in {count} of {len(steps)} steps.",
             ],
             _ADVICE.get(cause, _UNEVEN_BATCHES),
+            places.costliest(analysis.run, slowest, [cause], thresholds.PLACE_SHARE * share),
         )
     ]

@@ -77,6 +77,28 @@ INTERRUPTED_WAIT_STEPS = 5
 
 BOTTLENECK_SHARE = 0.1
 """Every job could be a little quicker, so only a fix that would win this much is worth a change."""
+NOTICEABLE_RUN_S = 1.0
+"""A loss of less than `LATE_S` a step must add up to this, or a toy job's overheads would be listed."""
+LEAST_STEPS = 4
+"""In fewer steps after the first, nothing can be told from warm-up."""
+RECURRING = 3
+"""Something that happens in fewer steps than this is an accident, or warm-up that came late."""
+PLACE_SHARE = 0.25
+"""A line is named only if it holds this much of the loss. Otherwise the loss is spread over many."""
+HOST_PACED_SHARE = 2 / 3
+"""A pass that reads a value back looks idle too, so the host must set the pace of more than one pass."""
+CONTENDED_SHARE = 0.1
+"""Spare threads are harmless unless the training thread waits this share of the run for a core."""
+SLOWDOWN_STEPS = 8
+"""The run's start and its end are each judged on at least this many steps."""
+LEAK_BYTES = 128 << 20
+"""Caches and allocators grow by less than this in a healthy run."""
+LEAK_READINGS = 8
+"""Fewer readings can't show that growth is steady."""
+LEAK_STEADINESS = 1 / 3
+"""Every quarter of the readings must grow at this share of the mean rate, or it is a jump."""
+LEAK_HORIZON_S = 48 * 3600
+"""Few jobs run for longer without a restart, so slower growth never reaches the limit."""
 GAIN_ACCURACY = 0.05
 """Two predicted gains that are closer than this can't be told apart."""
 FEW_STAGE_STEPS = 3

@@ -65,6 +65,13 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
     counted = any(rank.items or (rank.totals and rank.totals.items) for rank in run.ranks.values())
     if analysis.steps and not counted:
         lines.append("For throughput with no DataLoader, call torch_otel.add_items() in each step.")
+    if any(names.RUN_LOADER + "packed" in rank.summary for rank in run.ranks.values()):
+        lines.append(
+            "The batches look packed, and each packed row counts as one sample. "
+            "Go by tokens, or call torch_otel.add_items(samples=...)."
+        )
+    if unseen := _unmeasured(analysis):
+        lines.append(f"The budget may count waiting as compute: {unseen}.")
     if interrupted := [n for n, rank in run.ranks.items() if rank.interrupted]:
         lines.append(f"SIGINT (Ctrl-C) ended {words.rank_list(interrupted)}.")
     if silent := without_exit(run):

@@ -1,13 +1,15 @@
-"""The training loop: data, forward, backward, optimizer, checkpoints, and trainers' step numbers."""
+"""The training loop: data, forward, backward, optimizer, checkpoints, compilation and trainers."""
 
 from __future__ import annotations
 
 from opentelemetry.instrumentation.pytorch.loop import (
     checkpoints,
+    compiling,
     data,
     deepspeed,
     fsdp,
     fsdp1,
+    handovers,
     optimizers,
     phases,
     pipelines,
@@ -20,6 +22,7 @@ from torch_otel.probe import Probe
 def install(probe: Probe) -> None:
     for part in (
         data,
+        handovers,
         phases,
         optimizers,
         fsdp,
@@ -27,6 +30,7 @@ def install(probe: Probe) -> None:
         pipelines,
         deepspeed,
         checkpoints,
+        compiling,
         trainers,
     ):
         part.install(probe)

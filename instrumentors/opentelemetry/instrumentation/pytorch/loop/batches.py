@@ -1,4 +1,4 @@
-"""How many samples a batch holds. It reads shapes only, and never a value."""
+"""How many samples and tokens a batch holds. It reads shapes only, and never a value."""
 
 from __future__ import annotations
 
@@ -6,10 +6,42 @@ import dataclasses
 import sys
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 
 _DEEPEST, _WIDEST = 4, 16
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seqlens", "cu_seqlens_q")
+"""Where each of a packed batch's sequences begins, and where the last one ends."""
+_PACKING_SIGNS = ("position_ids", "seq_idx", "seq_lens", "seq_lengths", "input_pos")
+
+
+class Contents(NamedTuple):
+    """0 is unknown."""
+
+    samples: int = 0
+    tokens: int = 0
+    """With any padding."""
+    packed: bool = False
+    """Each of its `samples` may be several sequences, which only its values would tell."""
+
+
+def contents(batch: object, batch_size: int | None = None) -> Contents:
+    """`batch_size` is how many samples the loader put into it, if that is known."""
+    inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if not isinstance(inputs, Mapping):
+        return Contents(samples(batch))
+    ids = inputs.get("input_ids")
+    if not isinstance(ids, torch.Tensor) or not ids.dim():
+        return Contents(samples(batch))
+    for name in _BOUNDARIES:
+        bounds = inputs.get(name)
+        if isinstance(bounds, torch.Tensor) and bounds.dim() and bounds.numel() == bounds.size(-1):
+            return Contents(bounds.numel() - 1, ids.numel())
+    one_row = ids.dim() == 1 or ids.size(0) == 1
+    flattened = one_row and (ids.dim() == 1 or (batch_size or 1) > 1)
+    signs = any(name in inputs for name in _PACKING_SIGNS) and "attention_mask" not in inputs
+    return Contents(samples(batch), ids.numel(), flattened or signs)
 
 
 def samples(batch: object, depth: int = 0) -> int:

@@ -11,27 +11,29 @@ from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import batches
 from torch.utils.data import dataloader
 
-from torch_otel.probe import (
-    Call,
-    Probe,
-    guarded,
-)
+from torch_otel.model import names
+from torch_otel.model.records import Attributes
+from torch_otel.probe import Call, Probe, guarded
 
 if TYPE_CHECKING:
     from torch_otel.probe import LoaderPass
 
-_count = guarded(batches.samples)
+_contents = guarded(batches.contents)
+_OPTIONS = ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "batch_size")
+_BATCH_SIZE, _PACKED = names.RUN_LOADER + "batch_size", names.RUN_LOADER + "packed"
 
 
 def install(probe: Probe) -> None:
     passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
+    iterators: list[type] = []
 
     def start_pass(call: Call) -> Iterator[None]:
         if probe.loop.fetching:
             return
         loader = probe.loop.new_loader_pass()
+        loader.options.update(_options(call.args[0]))
         yield from _fetch(probe, call, loader, opening=True)
-        if isinstance(call.result, dataloader._BaseDataLoaderIter):
+        if isinstance(call.result, tuple(iterators)):
             passes[call.result] = loader  # persistent workers reuse one iterator for every pass
 
     def next_batch(call: Call) -> Iterator[None] | None:
@@ -41,8 +43,25 @@ def install(probe: Probe) -> None:
         loader = passes.get(iterator) or passes.setdefault(iterator, loop.new_loader_pass())
         return _fetch(probe, call, loader)
 
-    probe.observe(dataloader.DataLoader, "__iter__", start_pass)
-    probe.observe(dataloader._BaseDataLoaderIter, "__next__", next_batch)  # torch 2.8 to 2.16
+    def patch(loader: type, iterator: type) -> None:
+        iterators.append(iterator)
+        probe.observe(loader, "__iter__", start_pass)
+        probe.observe(iterator, "__next__", next_batch)
+
+    def patch_stateful(module: Any) -> None:
+        probe.observe(module.StatefulDataLoader, "__iter__", start_pass)
+
+    patch(dataloader.DataLoader, dataloader._BaseDataLoaderIter)  # torch 2.8 to 2.16
+    probe.when_imported("torchdata.stateful_dataloader", patch_stateful)
+    probe.when_imported("torchdata.nodes.loader", lambda m: patch(m.Loader, m.LoaderIterator))
+
+
+def _options(loader: object) -> Attributes:
+    made = vars(loader)
+    options = {name: made[name] for name in _OPTIONS if isinstance(made.get(name), int)}
+    if "dataset" in made:
+        options["dataset"] = type(made["dataset"]).__name__
+    return {names.RUN_LOADER + name: value for name, value in options.items()}
 
 
 def _fetch(
@@ -53,9 +72,16 @@ def _fetch(
     try:
         yield
     finally:
-        samples = 0 if opening or call.error else _count(call.result) or 0
+        found = None
+        if not (opening or call.error):
+            found = _contents(call.result, loader.options.get(_BATCH_SIZE))
+        samples, tokens, packed = found or batches.Contents()
+        if packed:
+            loader.options[_PACKED] = True
         no_grad = not torch.is_grad_enabled()
-        loop.end_fetch(loader, start, call.error, samples, opening=opening, under_no_grad=no_grad)
+        loop.end_fetch(
+            loader, start, call.error, samples, tokens, opening=opening, under_no_grad=no_grad
+        )
 
 
 class Watched:

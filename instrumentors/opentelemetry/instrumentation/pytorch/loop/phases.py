@@ -1,4 +1,4 @@
-"""Forward and backward passes, and the end of evaluation."""
+"""Forward and backward passes, and the signs of evaluation."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
+from opentelemetry.instrumentation.pytorch.loop import flops
 
+from torch_otel.model import names
 from torch_otel.model.records import Began
 from torch_otel.probe import (
     Call,
@@ -19,6 +21,18 @@ from torch_otel.probe import (
 
 
 def install(probe: Probe) -> None:
+    noted: tuple[int, int] | None = None
+
+    @guarded
+    def note_resources() -> None:
+        """Once the job trains, it has chosen its device and its threads. A forked child has a new loop."""
+        nonlocal noted
+        if noted != (noted := (id(probe.loop), torch.get_num_threads())):
+            notes: dict[str, Any] = {names.RUN_THREADS: noted[1]}
+            if (index := probe.process.device_index) is not None and torch.cuda.is_initialized():
+                notes[names.RUN_DEVICE] = torch.cuda.get_device_name(index)
+            probe.process.add_run_notes(notes)
+
     def backward(call: Call) -> Iterator[None]:
         loop, phase = probe.loop, None
         # `autograd.grad` comes this way too, as part of a forward pass or a compilation.
@@ -26,7 +40,8 @@ def install(probe: Probe) -> None:
             for loss in call.args[0][:1]:
                 if isinstance(loss, torch.Tensor) and not loss.is_cpu and not loss.is_meta:
                     loop.trains_on_device(loss.get_device())
-            phase = loop.enter("backward")
+            if phase := loop.enter("backward"):
+                note_resources()
         entered = loop.enter_autograd()
         try:
             yield
@@ -36,16 +51,23 @@ def install(probe: Probe) -> None:
                 loop.leave(phase, call.error)
 
     @guarded
-    def back_in_training() -> None:
-        probe.loop.evaluation_ended()
+    def mode_changed(training: bool) -> None:
+        if training:
+            probe.loop.evaluation_ended()
+        else:
+            probe.loop.evaluation_began()
 
     def watch_train(original: Function) -> Function:
         @unseen
         def train(self: Any, *args: Any, **kwargs: Any) -> Any:  # runs per module: kept bare
-            evaluating = not getattr(self, "training", True)  # a frozen script has none
+            before = getattr(self, "training", None)  # a frozen script has none
             result = original(self, *args, **kwargs)
-            if evaluating and self.training and not torch.compiler.is_dynamo_compiling():
-                back_in_training()
+            if (
+                not torch.compiler.is_dynamo_compiling()
+                and before is not None
+                and self.training != before
+            ):
+                mode_changed(self.training)
             return result
 
         return train
@@ -64,12 +86,18 @@ class ForwardPasses:
 
     def __init__(self, probe: Probe) -> None:
         self._probe, self._local = probe, _Local()
+        self._has_estimate = False
 
     def begin(self, root: object) -> None:
         loop = self._probe.loop
         training = torch.is_grad_enabled() and getattr(root, "training", True)
         if (training or loop.in_declared_step) and (phase := loop.enter("forward")):
             self._local.running = id(root), phase
+            if not self._has_estimate:
+                self._has_estimate = True
+                self._estimate(root)
+        elif not torch.is_grad_enabled():
+            loop.evaluation_began()
 
     def end(self, root: object, error: BaseException | None = None) -> None:
         loop, running = self._probe.loop, self._local.running
@@ -78,3 +106,8 @@ class ForwardPasses:
             loop.leave(running[1], error)
         elif not torch.is_grad_enabled() and not loop.in_phase:
             loop.evaluation_ended()
+
+    @guarded
+    def _estimate(self, root: object) -> None:
+        if isinstance(root, torch.nn.Module) and (count := flops.per_token(root)):
+            self._probe.process.add_run_notes({names.RUN_FLOPS_PER_TOKEN: count})

@@ -1,0 +1,38 @@
+"""What Linux says of this process's age and its share of the cores. Elsewhere there is nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from torch_otel.model import names, ranks
+from torch_otel.model.records import Attributes
+
+_UNREADABLE = (OSError, ValueError, IndexError, AttributeError)
+_START_TIME_FIELD = 19  # counted from the end of the program's name, which may hold spaces
+
+
+def process_age() -> float:
+    with contextlib.suppress(*_UNREADABLE):
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        started = int(fields[_START_TIME_FIELD]) / os.sysconf("SC_CLK_TCK")
+        return max(float(Path("/proc/uptime").read_bytes().split()[0]) - started, 0.0)
+    return 0.0
+
+
+def queued_seconds() -> float | None:
+    """How long the main thread has been ready to run with no core to run on."""
+    with contextlib.suppress(*_UNREADABLE):
+        return int(Path("/proc/self/schedstat").read_bytes().split()[1]) / 1e9
+    return None
+
+
+def cores() -> Attributes:
+    """Those that it may run on, and how many cores' worth of time its container may use."""
+    found: Attributes = {}
+    with contextlib.suppress(*_UNREADABLE):
+        found[names.RUN_CORES] = ranks.pack(os.sched_getaffinity(0))
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_bytes().split()
+        found[names.RUN_CPU_QUOTA] = int(quota) / int(period)  # no number where there is no limit
+    return found

@@ -1,0 +1,79 @@
+"""Finds the line of the user's code that a thread is at. It reads no variable and keeps no frame."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import gc
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+from torch_otel.model.records import Place
+
+_PLUMBING = ("torch", "torch_otel", "opentelemetry.instrumentation.pytorch")
+_TYPED_IN = ("<stdin>", "<ipython", "<python-input")
+_DEEPEST = 256
+
+
+class _Owner(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    """Installed, but neither torch nor Python nor ours."""
+    PLUMBING = enum.auto()
+
+
+def innermost(frame: FrameType | None) -> Place | None:
+    """A job that is itself an installed package has only library frames, and gets the innermost."""
+    in_library = None
+    for _ in range(_DEEPEST):
+        if frame is None:
+            break
+        owner = _owner(frame.f_code.co_filename)
+        if owner is _Owner.USER:
+            return _place(frame)
+        if owner is _Owner.LIBRARY and in_library is None:
+            in_library = _place(frame)
+        frame = frame.f_back
+    return in_library
+
+
+def of_caller() -> Place | None:
+    return innermost(sys._getframe(1))
+
+
+def of_thread(ident: int) -> Place | None:
+    return innermost(all_frames().get(ident))
+
+
+def all_frames() -> dict[int, FrameType]:
+    """Python 3.11 can deadlock if it collects garbage in there (CPython's gh-106883)."""
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
+def _place(frame: FrameType) -> Place:
+    code = frame.f_code
+    return Place(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
+
+
+@functools.lru_cache(maxsize=2048)
+def _owner(file: str) -> _Owner:
+    def is_under(*folders: str) -> bool:
+        return file.startswith(tuple(os.path.join(folder, "") for folder in folders))
+
+    if file.startswith("<"):  # generated code, such as an FX graph's
+        return _Owner.USER if file.startswith(_TYPED_IN) else _Owner.PLUMBING
+    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _PLUMBING)
+    if is_under(*(folder for folders in packages for folder in folders)):
+        return _Owner.PLUMBING
+    if "site-packages" in file or "dist-packages" in file:
+        return _Owner.LIBRARY
+    python = os.path.dirname(os.__file__), sysconfig.get_path("scripts")
+    return _Owner.PLUMBING if is_under(*python) or "torchinductor_" in file else _Owner.USER

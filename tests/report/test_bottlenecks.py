@@ -1,0 +1,110 @@
+"""Real jobs with no bad rank. Their own stopwatches say where the time went."""
+
+import importlib.util
+
+import pytest
+
+from tests.support.launching import Job, command, report
+
+# By case: its cause, the part of the budget that it timed, and a piece of the line that wastes it.
+CASES = {
+    "slow_dataset": ("input", "data", "time.sleep(seconds)"),
+    "slow_prefetcher": ("input", "data", "ready.get()"),
+    "restarted_workers": ("worker_start", None, "for batch in loader"),
+    "slow_disk": ("checkpoint", "checkpoint", "torch.save("),
+    "evaluation_on_rank_0": ("evaluation", "evaluation", "time.sleep(6 * t.waste)"),
+    "evaluation_by_loader": ("evaluation", "evaluation", "time.sleep(t.waste)"),
+    "changing_shapes": ("compilation", "compilation", "torch.compile("),
+    "slow_logging": ("other", "other", "time.sleep(t.waste)"),
+    "leak": ("memory_growth", None, None),
+}
+STEPS = 24
+
+
+@pytest.fixture(scope="module")
+def trials(tmp_path_factory):
+    with Job(tmp_path_factory.mktemp("waste")) as job:
+        cases = [*CASES, "slow_dataset:fixed", "restarted_workers:fixed"]
+        yield job.ranks(
+            "waste_job.py", "--seed", 2, "--steps", STEPS, *cases, launcher=False
+        ).wait()
+
+
+def listed(summary):
+    return {each["cause"]: each for each in summary["bottlenecks"]}
+
+
+def assert_near_the_stopwatch(summary, stopwatch, part):
+    """Other tests share the cores. `make bench-diagnosis` measures on a quiet host."""
+    budget = summary["budget"]
+    assert sum(budget["parts"].values()) == pytest.approx(budget["wall"])
+    assert budget["wall"] == pytest.approx(stopwatch["wall"], rel=0.1)
+    share = budget["parts"][part] / budget["wall"]
+    assert share == pytest.approx(stopwatch[part] / stopwatch["wall"], abs=0.1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cause_its_time_and_its_line_are_named(trials, case):
+    cause, part, code = CASES[case]
+    summary = report(trials.out, "--run", case)
+    found = listed(summary)[cause]
+    if part:
+        assert_near_the_stopwatch(summary, trials.results(case)[0], part)
+    if code:
+        assert found["where"]["file"].endswith("waste_job.py")
+        assert code in found["where"]["code"]
+
+
+@pytest.mark.parametrize("case", ["slow_disk", "evaluation_on_rank_0"])
+def test_waiting_for_rank_0_belongs_to_what_it_does_and_makes_no_straggler(trials, case):
+    summary = report(trials.out, "--run", case)
+    assert summary["findings"] == []
+    assert listed(summary)[CASES[case][0]]["ranks"] == [0]
+    assert "while 1 rank waits" in listed(summary)[CASES[case][0]]["summary"]
+
+
+@pytest.mark.parametrize("case", ["slow_dataset", "restarted_workers"])
+def test_the_cause_is_gone_without_the_waste(trials, case):
+    assert CASES[case][0] not in listed(report(trials.out, "--run", f"{case}_fixed"))
+
+
+def test_the_advice_uses_the_jobs_own_facts(trials):
+    def found(case):
+        return listed(report(trials.out, "--run", case))[CASES[case][0]]
+
+    assert "num_workers=0" in found("slow_dataset")["advice"]
+    assert "Reviews" in found("slow_dataset")["evidence"][1]
+    assert "persistent_workers=True" in found("restarted_workers")["advice"]
+    assert "normalize" in found("changing_shapes")["evidence"][0]
+    assert "size mismatch" in found("changing_shapes")["evidence"][0]
+
+
+def test_the_text_opens_with_the_training_share_and_shows_the_line(trials):
+    text = command("report", "--run", "slow_disk", trials.out).stdout
+    assert "% of this run was training. Checkpoints took " in text.splitlines()[0]
+    assert "in save: torch.save(t.model.state_dict(), Disk())" in text
+    assert "\nGoodput: " in text
+
+
+def test_the_metric_has_the_same_seconds(trials):
+    telemetry, stopwatch = trials.read("slow_disk"), trials.results("slow_disk")[0]
+    assert telemetry.total("pytorch.training.time", rank=0, activity="checkpoint") == (
+        pytest.approx(stopwatch["checkpoint"], rel=0.1)
+    )
+    assert telemetry.total("pytorch.training.time", rank=0, activity="setup") > 0
+
+
+@pytest.mark.parametrize(
+    ("trainer", "package"), [("hugging_face", "transformers"), ("lightning", "lightning")]
+)
+def test_a_trainers_evaluation_and_checkpoints_are_named(job, trainer, package):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+    summary = report(job.ranks("trainer_waste_job.py", trainer).wait().out)
+    assert listed(summary).keys() >= {"evaluation", "checkpoint"}
+    for part in ("evaluation", "checkpoint"):
+        assert_near_the_stopwatch(summary, job.results(trainer)[0], part)
+    if trainer == "hugging_face":
+        rates = {unit: each["per_second"] for unit, each in summary["throughput"].items()}
+        assert rates["tokens"] == pytest.approx(8 * rates["samples"])
+        assert summary["flops"]["source"] == "given"
