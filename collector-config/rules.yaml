@@ -94,6 +94,61 @@ groups:
             Run {{ $labels.pytorch_run_id }} processes under 70% of its usual
             {{ $labels.pytorch_step_item }} a second. Its busiest rank is on {{ $labels.host_name }}.
 
+      - record: run:pytorch_training_time:share30m
+        expr: |
+          sum by (pytorch_run_id, pytorch_training_activity) (
+            increase(pytorch_training_time_seconds_total{pytorch_training_activity!="setup"}[30m])
+          )
+          / on (pytorch_run_id) group_left () sum by (pytorch_run_id) (
+            increase(pytorch_training_time_seconds_total{pytorch_training_activity!="setup"}[30m])
+          )
+
+      - alert: TorchLowGoodput
+        expr: |
+          run:pytorch_training_time:share30m{pytorch_training_activity="compute"} < 0.5
+          and on (pytorch_run_id) rank:pytorch_running:host
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Run {{ $labels.pytorch_run_id }} spends {{ $value | humanizePercentage }} of its time on compute.
+            {{ with printf "topk(1, run:pytorch_training_time:share30m{pytorch_run_id=%q,pytorch_training_activity!='compute'})" $labels.pytorch_run_id | query -}}
+            The most of the rest is {{ . | first | label "pytorch_training_activity" }}.
+            {{- end }}
+
+      # The ranks of a host share its memory, and each has a GPU of its own.
+      - record: host:pytorch_memory_free:bytes
+        expr: |
+          min by (pytorch_run_id, host_name) (
+            pytorch_memory_limit_bytes{pytorch_memory_kind=~"process|container"}
+            * on (pytorch_run_id, pytorch_rank) group_left (host_name) rank:pytorch_running:host
+          )
+          - sum by (pytorch_run_id, host_name) (
+            pytorch_memory_usage_bytes{pytorch_memory_kind="process"}
+            * on (pytorch_run_id, pytorch_rank) group_left (host_name) rank:pytorch_running:host
+          )
+          or min by (pytorch_run_id, pytorch_rank, host_name) (
+            (
+              pytorch_memory_limit_bytes{pytorch_memory_kind="device_reserved"}
+              - ignoring (pytorch_memory_kind) pytorch_memory_usage_bytes{pytorch_memory_kind="device_allocated"}
+            )
+            * on (pytorch_run_id, pytorch_rank) group_left (host_name) rank:pytorch_running:host
+          )
+
+      - alert: TorchMemoryGrowth
+        # Each of three windows must show it, so that one jump, as at start-up, isn't a leak.
+        expr: |
+          predict_linear(host:pytorch_memory_free:bytes[10m], 6 * 3600) < 0
+          and host:pytorch_memory_free:bytes + 6 * 3600 * deriv(host:pytorch_memory_free:bytes[10m] offset 10m) < 0
+          and host:pytorch_memory_free:bytes + 6 * 3600 * deriv(host:pytorch_memory_free:bytes[10m] offset 20m) < 0
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ if $labels.pytorch_rank }}The GPU of rank {{ $labels.pytorch_rank }}{{ else }}Host memory{{ end }}
+            of run {{ $labels.pytorch_run_id }}, on {{ $labels.host_name }}, will be full within six hours.
+
       - alert: TorchTelemetryDropped
         expr: |
           sum by (pytorch_run_id, host_name, torch_otel_dropped_kind) (

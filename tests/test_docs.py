@@ -107,9 +107,10 @@ def test_the_docs_have_every_name_and_setting():
     ]
     assert [name for name in defined if not is_documented(name, text)] == []
     table = (ROOT / "docs" / "settings.md").read_text()
+    in_words = {"run_id": "the attempt id", "peak_flops": "by the device's model"}
     for name, default in settings.Settings._field_defaults.items():
         assert (
-            f"| `{name.upper()}` | {'the attempt id' if default is None else f'`{default}`'} |"
+            f"| `{name.upper()}` | {in_words[name] if default is None else f'`{default}`'} |"
             in table
         )
 

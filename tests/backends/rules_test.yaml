@@ -103,3 +103,45 @@ tests:
           - exp_labels:
               {severity: warning, pytorch_run_id: a, pytorch_rank: "1", pytorch_pipeline_stage: "0", host_name: n1}
             exp_annotations: {summary: "Rank 1 of run a, on n1, is a straggler."}
+
+  - name: low goodput names the activity that takes the time, and a long set-up is none
+    interval: 1m
+    input_series:
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="0",host_name="n0"}', values: 1x60}
+      - {series: 'pytorch_rank_info{pytorch_run_id="b",pytorch_rank="0",host_name="n1"}', values: 1x60}
+      - {series: 'pytorch_training_time_seconds_total{pytorch_run_id="a",pytorch_training_activity="compute"}', values: 0+15x60}
+      - {series: 'pytorch_training_time_seconds_total{pytorch_run_id="a",pytorch_training_activity="checkpoint"}', values: 0+40x60}
+      - {series: 'pytorch_training_time_seconds_total{pytorch_run_id="a",pytorch_training_activity="data"}', values: 0+5x60}
+      - {series: 'pytorch_training_time_seconds_total{pytorch_run_id="b",pytorch_training_activity="compute"}', values: 0+50x60}
+      - {series: 'pytorch_training_time_seconds_total{pytorch_run_id="b",pytorch_training_activity="data"}', values: 0+10x60}
+      - {series: 'pytorch_training_time_seconds_total{pytorch_run_id="b",pytorch_training_activity="setup"}', values: 0x20 9000x40}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: TorchLowGoodput, exp_alerts: []}
+      - eval_time: 45m
+        alertname: TorchLowGoodput
+        exp_alerts:
+          - exp_labels: {severity: warning, pytorch_run_id: a, pytorch_training_activity: compute}
+            exp_annotations: {summary: Run a spends 25% of its time on compute. The most of the rest is checkpoint.}
+
+  - name: memory that keeps rising fills a host or a GPU, and one jump does not
+    interval: 1m
+    input_series:
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="0",host_name="n0"}', values: 1x60}
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="1",host_name="n0"}', values: 1x60}
+      - {series: 'pytorch_rank_info{pytorch_run_id="a",pytorch_rank="2",host_name="n1"}', values: 1x60}
+      - {series: 'pytorch_memory_limit_bytes{pytorch_run_id="a",pytorch_rank="0",pytorch_memory_kind="process"}', values: 700x60}
+      - {series: 'pytorch_memory_limit_bytes{pytorch_run_id="a",pytorch_rank="2",pytorch_memory_kind="process"}', values: 700x60}
+      - {series: 'pytorch_memory_usage_bytes{pytorch_run_id="a",pytorch_rank="0",pytorch_memory_kind="process"}', values: 10+1x60}
+      - {series: 'pytorch_memory_usage_bytes{pytorch_run_id="a",pytorch_rank="1",pytorch_memory_kind="process"}', values: 10+1x60}
+      - {series: 'pytorch_memory_usage_bytes{pytorch_run_id="a",pytorch_rank="2",pytorch_memory_kind="process"}', values: 10x35 600x25}
+      - {series: 'pytorch_memory_limit_bytes{pytorch_run_id="a",pytorch_rank="2",pytorch_memory_kind="device_reserved"}', values: 80x60}
+      - {series: 'pytorch_memory_usage_bytes{pytorch_run_id="a",pytorch_rank="2",pytorch_memory_kind="device_allocated"}', values: 5+1x60}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: TorchMemoryGrowth, exp_alerts: []}
+      - eval_time: 40m
+        alertname: TorchMemoryGrowth
+        exp_alerts:
+          - exp_labels: {severity: warning, pytorch_run_id: a, host_name: n0}
+            exp_annotations: {summary: "Host memory of run a, on n0, will be full within six hours."}
+          - exp_labels: {severity: warning, pytorch_run_id: a, pytorch_rank: "2", host_name: n1}
+            exp_annotations: {summary: "The GPU of rank 2 of run a, on n1, will be full within six hours."}

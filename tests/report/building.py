@@ -30,6 +30,9 @@ class Builder:
         self.numbers = defaultdict(int)
         self.items = defaultdict(int)
         self.sequences = defaultdict(int)
+        self.spent = defaultdict(lambda: defaultdict(float, setup=1.0))
+        self.notes = lambda step, rank: {}
+        """More attributes for each step's span."""
 
     def span(self, name, rank, attributes=(), *, seconds=0.0, error=None):
         start = round(self.now[rank] * 1e9)
@@ -57,6 +60,11 @@ class Builder:
             row["group"], row["sequence"] = anchor or ("", 0)
             found[names.RUN_DURATION] = self.now[rank] + duration
             found |= {names.RUN_ITEMS + "samples": self.items[rank]} if self.items[rank] else {}
+            for name, seconds in (*times.items(), ("waiting", between)):
+                activity = "compute" if name in names.COMPUTE else name
+                self.spent[rank]["communication" if name == "waiting" else activity] += seconds
+            found |= {names.RUN_TIME + name: seconds for name, seconds in self.spent[rank].items()}
+        found |= self.notes(number, rank)
         found |= {names.HISTORY + column: [value] for column, value in row.items()}
         if traced:
             found[names.STEP_NUMBER] = number
@@ -67,8 +75,8 @@ class Builder:
         self.numbers[rank] += 1
         return self
 
-    def train(self, steps, delays=lambda step, rank: {}, *, group="0", members=None):
-        """Steps that end in an all-reduce, at which everyone waits for the slowest."""
+    def train(self, steps, delays=lambda step, rank: {}, *, group="0", members=None, transfer=0.0):
+        """Steps that end in an all-reduce, at which everyone waits for the slowest and the `transfer`."""
         members = members or range(self.size)
         for step in range(steps):
             self.sequences[group] += 1
@@ -79,7 +87,7 @@ class Builder:
                 self.step(
                     rank,
                     (group, self.sequences[group]),
-                    waiting=slowest - sum(parts.values()),
+                    waiting=transfer + slowest - sum(parts.values()),
                     **parts,
                 )
         return self

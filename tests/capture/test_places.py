@@ -1,0 +1,46 @@
+import gc
+import json
+import threading
+import weakref
+
+from torch_otel.capture import places
+
+
+def test_the_place_is_the_innermost_line_outside_libraries():
+    found = []
+    json.dumps(object(), default=lambda _: found.append(places.of_caller()))
+    assert (found[0].file, found[0].function) == (__file__, "<lambda>")
+
+
+def test_a_job_that_is_itself_installed_gets_its_own_innermost_line():
+    found, scope = [], {"places": places}
+    code = "def train(found): found.append(places.of_caller())"
+    exec(compile(code, "/env/site-packages/job/train.py", "exec"), scope)
+    thread = threading.Thread(target=scope["train"], args=(found,))
+    thread.start()
+    thread.join()
+    assert found == [("/env/site-packages/job/train.py", 1, "train")]
+
+
+def test_a_sample_keeps_no_frame_alive_and_leaves_the_collector_as_it_was():
+    arrived, sampled, held = threading.Event(), threading.Event(), []
+
+    def work():
+        tensor = threading.Event()
+        held.append(weakref.ref(tensor))
+        arrived.set()
+        sampled.wait()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    arrived.wait()
+    assert places.of_thread(thread.ident).function == "work"
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        places.of_thread(thread.ident)
+        sampled.set()
+        thread.join()
+        assert (gc.isenabled(), held[0]()) == (False, None)
+    finally:
+        gc.enable()
