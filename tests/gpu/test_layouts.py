@@ -51,7 +51,11 @@ def test_a_healthy_job_has_no_finding_and_no_added_wait_stream_or_context(
     job, tmp_path, layout, backend
 ):
     summary = report(train(job, layout, backend, **SLOW_LINK).out)
-    assert (summary["findings"], summary["verdict"][:20]) == ([], "No rank is at fault:")
+    assert summary["findings"] == []
+    assert summary["bottlenecks"] or summary["verdict"].startswith(
+        "No rank is at fault:"
+    )  # a slow link is one
+    assert not any("count waiting as compute" in note for note in summary["notes"])
     if not gpu.ON_HARDWARE:
         bare = train(Job(tmp_path / "bare"), layout, backend, launcher=False, **SLOW_LINK)
         ours, theirs = (

@@ -40,6 +40,18 @@ def test_every_second_from_the_start_to_the_exit_is_in_one_activity():
     assert seconds(rig) == pytest.approx({**expected, "checkpoint": 29.9, "setup": 5.105})
 
 
+def test_work_on_a_batch_before_the_forward_pass_is_compute_and_after_the_update_is_not():
+    rig = Rig().make("main")
+    loader = rig.loop.new_loader_pass()
+    for _ in range(5):
+        with rig.spend(0.2).fetch(loader).spend(0.5).phase("forward", 0.04):
+            pass
+        rig.backward().update()
+    spent = seconds(rig)
+    assert (spent["compute"], spent["other"]) == pytest.approx((5 * 0.6, 4 * 0.2))
+    assert rig.column("other")[1:] == pytest.approx([0.7] * 4)
+
+
 def test_a_change_of_mode_now_and_then_is_evaluation_and_in_every_step_is_not():
     for every, expected in ((5, 4.0), (1, 1.0)):  # the first time, nothing shows a habit yet
         rig = Rig().make("main")

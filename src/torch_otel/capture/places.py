@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import sysconfig
+import threading
 from types import FrameType
 
 from torch_otel.model.records import Place
@@ -44,18 +45,35 @@ def of_caller() -> Place | None:
 
 
 def of_thread(ident: int) -> Place | None:
-    return innermost(all_frames().get(ident))
+    """On a device, a thread that C++ made runs the backward pass for it, and may be in a hook."""
+    frames = all_frames()
+    own = frames.pop(ident, None)
+    if own is not None and own.f_code.co_name == "_engine_run_backward":
+        for frame in frames.values():
+            if _is_autograds(frame) and (place := innermost(frame)):
+                return place
+    return innermost(own)
 
 
 def all_frames() -> dict[int, FrameType]:
-    """Python 3.11 can deadlock if it collects garbage in there (CPython's gh-106883)."""
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()
+    """Of the other threads. The caller's own would form a cycle that keeps all of them alive."""
+    # Python 3.11 can deadlock if it collects garbage in there (CPython's gh-106883).
+    if pausing := sys.version_info[:2] == (3, 11) and gc.isenabled():
+        gc.disable()
     try:
-        return sys._current_frames()
+        frames = sys._current_frames()
     finally:
-        gc.enable()
+        if pausing:
+            gc.enable()
+    del frames[threading.get_ident()]
+    return frames
+
+
+def _is_autograds(frame: FrameType) -> bool:
+    """A thread that Python started has one of these at the bottom of its stack."""
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name not in ("_bootstrap", "<module>", "_run_module_as_main")
 
 
 def _place(frame: FrameType) -> Place:

@@ -83,6 +83,7 @@ HISTORY_PAUSES = ("waiting", *INTERRUPTIONS)
 """The columns for the rest of a step and its gap. With `CAUSES` they add up to both."""
 HISTORY_GRAPH = "pytorch.history.graph"
 HISTORY_DEVICE_IDLE = "pytorch.history.device_idle"
+HISTORY_PREPARING = "pytorch.history.preparing"
 HISTORY_FIRST_BATCH = "pytorch.history.first_batch"
 HISTORY_GROUP = "pytorch.history.group"
 HISTORY_SEQUENCE = "pytorch.history.sequence"

@@ -29,7 +29,13 @@ class Budget:
             self._seconds = {**dict.fromkeys(names.ACTIVITIES, 0.0), "setup": setup}
         self._has_trained |= mode == "train"
         evaluates = self._has_trained and mode != "train"
-        for part, seconds in figures.spent.items():
+        # What follows a batch's arrival works on it: augmentation, a copy, or a frozen encoder.
+        other = figures.spent["other"] - figures.preparing
+        for part, seconds in {
+            **figures.spent,
+            "other": other,
+            "compute": figures.preparing,
+        }.items():
             self._seconds["evaluation" if evaluates else _RENAMED.get(part, part)] += seconds
         self._last_end = figures.end
 

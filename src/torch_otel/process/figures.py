@@ -30,6 +30,8 @@ class Figures:
     """The group and sequence number of its last collective on its largest group."""
     spent: dict[str, float]
     """By activity, as far as could be seen. They add up to the time from the last step's end."""
+    preparing: float
+    """The part of `other` from a batch's arrival to its forward pass. For a plain model that is forward."""
     first_batch: float
     """The part of its wait for data that was for the first batch of a pass over a loader."""
     doing: list[str]
@@ -81,6 +83,8 @@ def measure(
         return overlap(union(spans), start, end) if spans else 0.0
 
     phases = {name: overlap(spans, start, end) for name, spans in ledger.phases.items()}
+    spent = ledger.divide(since, start, end)
+    spent["other"] += (preparing := spent.pop("preparing"))
     figures = Figures(
         start,
         end,
@@ -95,7 +99,8 @@ def measure(
         items=step.all_items(),
         on_device=on_device,
         anchor=_anchor(own_calls),
-        spent=ledger.divide(since, start, end),
+        spent=spent,
+        preparing=preparing,
         first_batch=in_step("first_batch"),
         doing=doing,
         unmeasured=ledger.unmeasured,

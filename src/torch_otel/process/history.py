@@ -82,6 +82,8 @@ class History:
             times[names.HISTORY + activity] = [each[activity] for each in parts]
         if any(graph := [each[names.GRAPH_PHASE] for each in parts]):
             times[names.HISTORY_GRAPH] = graph
+        if any(preparing := [each.preparing for each in figures]):
+            times[names.HISTORY_PREPARING] = preparing
         if any(first_batch := [each.first_batch for each in figures]):
             times[names.HISTORY_FIRST_BATCH] = first_batch
         if any(each.on_device for each in figures):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 from torch_otel.model import names
 from torch_otel.process.work import Collective, Span, Work
@@ -17,6 +18,7 @@ PRECEDENCE = (
     "gc",
     *names.PHASES,
     names.GRAPH_PHASE,
+    "preparing",
 )
 """An instant belongs to the first of these that covers it, and to `other` if none does."""
 INTERRUPTION_OF = {
@@ -118,11 +120,23 @@ class Ledger:
 
     def _spans(self, activity: str, start: float) -> list[Span]:
         """Compute counts only from the step's `start`. Its batch may be handed over before that."""
+        if activity == "preparing":
+            return self._from_batch_to_forward()
         if not (phases := self.phases.get(activity)):
             return self.activities.get(activity) or []
         if activity == "data":
             return phases
         return [(max(first, start), last) for first, last in phases if last > start]
+
+    def _from_batch_to_forward(self) -> list[Span]:
+        if not (self.phases.get("data") and self.phases.get("forward")):
+            return []
+        phases = sorted((span, name) for name, spans in self.phases.items() for span in spans)
+        return [
+            (batch[1], forward[0])
+            for (batch, name), (forward, next_name) in pairwise(phases)
+            if name == "data" and next_name == "forward" and forward[0] > batch[1]
+        ]
 
 
 def union(spans: Iterable[Span]) -> list[Span]:

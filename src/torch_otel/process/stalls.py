@@ -150,6 +150,8 @@ def _phase_on_device(state: RankState) -> str | None:
 
 def _stack(state: RankState) -> traceback.StackSummary:
     frames, driver = places.all_frames(), state.driver
+    if driver and driver.id == threading.get_ident():  # it is flushing
+        return traceback.extract_stack()
     frame = frames.get(driver.id if driver else 0) or frames.get(threading.main_thread().ident or 0)
     return traceback.extract_stack(frame) if frame else traceback.StackSummary()
 

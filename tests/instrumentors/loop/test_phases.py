@@ -53,9 +53,8 @@ def test_every_kind_of_model_has_four_phases(record, lone_world, kind, compiled)
     recording = record()
     train(loader(), wrap(kind, compiled))
     telemetry = recording.finish()
-    assert [[s.name for s in telemetry.children(lane)] for lane in telemetry.steps()] == [
-        PHASES
-    ] * 3
+    children = ([span.name for span in telemetry.children(lane)] for lane in telemetry.steps())
+    assert [[name for name in each if name != "compile"] for each in children] == [PHASES] * 3
     assert [telemetry.count("pytorch.step.phase.duration", phase=p) for p in PHASES] == [3] * 4
 
 

@@ -66,6 +66,13 @@ def test_a_part_is_listed_from_a_tenth_of_the_run(cause, part):
     assert shares(run(everywhere(**{part: 0.05}))) == {cause: pytest.approx(expected)}
 
 
+def test_work_between_phases_that_keeps_the_gpu_busy_is_no_waste():
+    assert (
+        shares(run(everywhere(other=0.1), lambda step, rank: {names.HISTORY_DEVICE_IDLE: [0.01]}))
+        == {}
+    )
+
+
 def test_one_long_pause_is_no_habit():
     assert shares(run(lambda step, rank: {"other": 3.0 if step == 20 else 0.001})) == {}
 
@@ -150,7 +157,7 @@ def test_spare_threads_are_a_bottleneck_only_where_they_contend(threads, queued,
         return cpu | {names.RUN_CPU_QUEUED: queued * 0.2 * step}
 
     report = run(
-        everywhere(lambda step: step % 8, forward=0.1), notes, size=2, transfer=0.03
+        everywhere(lambda step: step % 8, forward=0.1), notes, size=2, transfer=0.06
     ).report()
     causes = [each["cause"] for each in report["bottlenecks"]]
     assert causes == (["oversubscription"] if found else ["communication"])

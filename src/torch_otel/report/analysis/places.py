@@ -42,6 +42,11 @@ class Interruption(NamedTuple):
     guard: str | None
 
 
+def sampled_as(cause: str) -> list[str]:
+    """The activities that make up one of `names.OWN_TIME`, or `communication`."""
+    return {"other": ["other", "preparing"], "communication": ["waiting"]}.get(cause, [cause])
+
+
 def shares(run: Run, rank: int, activities: Collection[str]) -> dict[Place, float]:
     """Of the rank's time, for each line that it spent on one of these activities."""
     found: dict[Place, float] = defaultdict(float)
@@ -64,20 +69,20 @@ def costliest(
 
 
 def most_different(
-    run: Run, rank: int, peers: Collection[int], activity: str, least: float
+    run: Run, rank: int, peers: Collection[int], activities: Collection[str], least: float
 ) -> Place | None:
     """Where a rank spends the most time beyond its typical peer's. Hosts' paths may differ."""
     others = [
         {
             (str(place), place.function): share
-            for place, share in shares(run, peer, [activity]).items()
+            for place, share in shares(run, peer, activities).items()
         }
         for peer in peers
         if run.ranks[peer].places
     ]
     beyond = {
         place: share - median(other.get((str(place), place.function), 0.0) for other in others)
-        for place, share in shares(run, rank, [activity]).items()
+        for place, share in shares(run, rank, activities).items()
         if others
     }
     return _largest(beyond, least)

@@ -21,50 +21,83 @@ class Waits(NamedTuple):
     """By step, the seconds that even the last rank to arrive waited for collectives."""
 
 
+class Wait(NamedTuple):
+    """One rank's waiting for one call, which is the last of those that it waited for together."""
+
+    rank: int
+    request: Request
+    seconds: float
+    transfer: float
+    """The part that even the member that waited least had. 0 for a send or a receive."""
+
+
 def split(
     by_step: Mapping[int, Mapping[int, Row]], layout: Layout, traced: list[dict[int, Outline]]
 ) -> Waits:
+    """In a step, the least that any rank waits bounds the transfer. Traced steps say how tight that is.
+
+    A pipeline's stages wait at different times, so there the traced steps' ratios are all that we have.
+    """
     seconds: dict[str, float] = defaultdict(float)
     transfer = {}
-    in_bubble = _share_for_stages(traced) if layout.stages else 0.0
+    of_least, of_all, in_bubble = _ratios([in_traced_step(step) for step in traced])
     for step, rows in by_step.items():
         if len(rows) < 2 or not all(row.pauses for row in rows.values()):
             continue
-        by_stage = defaultdict(list)
-        longest = max(rows.values(), key=lambda row: row.interrupted)
-        for rank, row in rows.items():
-            waited = row.seconds_in("waiting")
-            if longest.interrupted:
-                for activity, part in _interruptions_waited_for(row, longest):
-                    seconds[activity] += part
-                    waited -= part
-            by_stage[layout.stages.get(rank)].append(waited)
-        least = sum(min(each) * len(each) for each in by_stage.values())
-        seconds["waiting"] += sum(map(sum, by_stage.values())) - least
-        seconds["bubble"] += least * in_bubble
-        seconds["communication"] += least * (1 - in_bubble)
-        transfer[step] = least * (1 - in_bubble) / len(rows)
+        longest, waits = max(rows.values(), key=lambda row: row.interrupted), []
+        for row in rows.values():
+            waits.append(row.seconds_in("waiting"))
+            for activity, part in _interruptions_waited_for(row, longest):
+                seconds[activity] += part
+                waits[-1] -= part
+        moving = sum(waits) * of_all if layout.stages else min(waits) * len(waits) * of_least
+        bubble = sum(waits) * in_bubble if layout.stages else 0.0
+        seconds["communication"] += moving
+        seconds["bubble"] += bubble
+        seconds["waiting"] += sum(waits) - moving - bubble
+        transfer[step] = moving / len(waits)
     total = sum(seconds.values())
     return Waits({part: max(s, 0.0) / total for part, s in seconds.items() if total > 0}, transfer)
 
 
-def exposed(outline: Outline) -> Iterator[tuple[Request, float]]:
-    """Each wait whose calls are known: the last of them, and the wait's seconds."""
-    for start, end, calls in outline.waits:
-        if calls:
-            yield outline.calls[max(calls)][0], end - start
+def in_traced_step(outlines: Mapping[int, Outline]) -> list[Wait]:
+    by_call: dict[tuple[str, int, int | None], dict[int, tuple[Request, float]]] = defaultdict(dict)
+    for rank, outline in outlines.items():
+        for start, end, calls in outline.waits:
+            if calls:
+                request, sequence, *_ = outline.calls[max(calls)]
+                members = by_call[request.group, sequence, request.peer]
+                members[rank] = request, members.get(rank, (request, 0.0))[1] + end - start
+    found = []
+    for members in by_call.values():
+        least = min(seconds for _, seconds in members.values())
+        found += [
+            Wait(rank, request, seconds, 0.0 if request.operation in names.TRANSFERS else least)
+            for rank, (request, seconds) in members.items()
+        ]
+    return found
+
+
+def _ratios(traced: list[list[Wait]]) -> tuple[float, float, float]:
+    """Transfer as a share of the least-waiting rank's waits, and of all waits. Then the bubble's share of all."""
+    least = total = moving = bubble = 0.0
+    for waits in traced:
+        by_rank: dict[int, float] = defaultdict(float)
+        for rank, request, seconds, transfer in waits:
+            by_rank[rank] += seconds
+            moving += transfer
+            bubble += seconds if request.operation in names.TRANSFERS else 0.0
+        least += min(by_rank.values(), default=0.0) * len(by_rank)
+        total += sum(by_rank.values())
+    if not (least > 0 and total > 0):
+        return 1.0, 0.0, 1.0
+    return min((moving + bubble) / least, 1.0), moving / total, bubble / total
 
 
 def _interruptions_waited_for(row: Row, longest: Row) -> Iterator[tuple[str, float]]:
+    if longest.interrupted <= row.interrupted:
+        return
     behind = {a: max(longest.seconds_in(a) - row.seconds_in(a), 0.0) for a in names.INTERRUPTIONS}
     waited = min(row.seconds_in("waiting"), longest.interrupted - row.interrupted)
-    for activity, seconds in behind.items() if waited > 0 else ():
+    for activity, seconds in behind.items():
         yield activity, waited * seconds / sum(behind.values())
-
-
-def _share_for_stages(traced: list[dict[int, Outline]]) -> float:
-    """Of the waiting in a pipeline, the share that is for another stage and not for a collective."""
-    waits = [wait for step in traced for outline in step.values() for wait in exposed(outline)]
-    total = sum(seconds for _, seconds in waits)
-    for_stages = sum(seconds for call, seconds in waits if call.operation in names.TRANSFERS)
-    return for_stages / total if total > 0 else 1.0

@@ -156,17 +156,15 @@ def _add_history(rank: Rank, found: dict[str, Any]) -> None:
         pauses = list(map(Pauses._make, table(names.HISTORY_PAUSES)))
     groups = found.get(names.HISTORY_GROUP, [""] * len(steps))
     sequences = found.get(names.HISTORY_SEQUENCE, [0] * len(steps))
-    graphs = map(float, found.get(names.HISTORY_GRAPH, [0.0] * len(steps)))
     idle = found.get(names.HISTORY_DEVICE_IDLE, [None] * len(steps))
-    first_batches = map(float, found.get(names.HISTORY_FIRST_BATCH, [0.0] * len(steps)))
-    columns = table(names.HISTORY_COLUMNS[1:]), pauses, groups, sequences, graphs, idle
-    for step, times, paused, group, sequence, graph, waited, first_batch in zip(
-        steps, *columns, first_batches, strict=True
-    ):
+    rare = names.HISTORY_GRAPH, names.HISTORY_FIRST_BATCH, names.HISTORY_PREPARING
+    others = zip(*(map(float, found.get(name, [0.0] * len(steps))) for name in rare), strict=True)
+    columns = table(names.HISTORY_COLUMNS[1:]), pauses, groups, sequences, idle, others
+    for step, times, paused, group, sequence, waited, more in zip(steps, *columns, strict=True):
         anchor = (intern(str(group)), int(sequence)) if group and sequence else None
-        own, device_idle = (*times[3:], graph), None if waited is None else float(waited)
+        own, device_idle = (*times[3:], more[0]), None if waited is None else float(waited)
         rank.rows[int(step)] = Row(
-            times[0], times[1], times[2], own, paused, anchor, device_idle, first_batch
+            times[0], times[1], times[2], own, paused, anchor, device_idle, *more[1:]
         )
 
 

@@ -44,6 +44,8 @@ class Row(NamedTuple):
     """The part of its own time in which its device waited for the host. None with no device."""
     first_batch: float = 0.0
     """The part of its wait for data that was for the first batch of a pass over a loader."""
+    preparing: float = 0.0
+    """The part of `other` that lay between a batch's arrival and its forward pass."""
 
     def seconds_in(self, activity: str) -> float:
         """One of `names.OWN_TIME` or `names.HISTORY_PAUSES`."""

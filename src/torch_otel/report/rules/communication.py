@@ -42,12 +42,13 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     exposed = seconds / analysis.covered
     share = exposed - sum(each.share for each in redundant_sync.find(analysis, stragglers))
     saving = Saving(share * analysis.covered, share, len(by_step), by_step, ranks)
-    if not is_worth_fixing(saving):
+    if share < thresholds.EXPOSED_SHARE or not is_worth_fixing(saving):
         return []
     kinds, place = _by_kind(analysis), line_of(analysis, saving, ["waiting"])
     evidence = [
         f"{words.seconds(waited)} a step is for {operation} from {origin} on {analysis.layout.name(group)}."
-        for (operation, group, origin), waited in kinds[: thresholds.MOST_TABLES]
+        for (operation, group, origin), waited in kinds[: thresholds.MOST_EVIDENCE]
+        if waited >= thresholds.BOTTLENECK_SHARE * kinds[0][1]
     ]
     return [
         Bottleneck(
@@ -64,18 +65,13 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
 
 
 def _by_kind(analysis: Analysis) -> list[tuple[tuple[str, str, str], float]]:
-    """By operation, group and origin: the wait in a step of the member that waits least, longest first."""
+    """By operation, group and origin: a member's exposed transfer in a step, the longest first."""
     totals: dict[tuple[str, str, str], float] = defaultdict(float)
     for step in analysis.outlines.values():
-        found: dict[tuple[str, str, str], dict[int, float]] = defaultdict(
-            lambda: defaultdict(float)
-        )
-        for rank, outline in step.items():
-            for call, seconds in waiting.exposed(outline):
-                if call.operation not in names.TRANSFERS:
-                    found[call.operation, call.group, call.origin][rank] += seconds
-        for kind, by_rank in found.items():
-            totals[kind] += min(by_rank.values()) / len(analysis.outlines)
+        for _, call, _, transfer in waiting.in_traced_step(step):
+            turns = len(analysis.outlines) * max(len(analysis.run.members[call.group]), 1)
+            if transfer:
+                totals[call.operation, call.group, call.origin] += transfer / turns
     return sorted(totals.items(), key=lambda item: -item[1])
 
 

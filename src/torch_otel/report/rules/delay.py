@@ -106,7 +106,7 @@ class Delay:
         peers = [rank for rank in self.late[0].members if rank not in all_slow]
         least = thresholds.PLACE_SHARE * self.cost / sum(each.period for each in self._compared)
         run, sample = self._analysis.run, peers[: thresholds.MOST_STRAGGLERS]
-        return places.most_different(run, self._rank, sample, self.cause, least)
+        return places.most_different(run, self._rank, sample, places.sampled_as(self.cause), least)
 
     def _gain(self, fixed: set[int]) -> float | None:
         """The share of the late steps that fixing these ranks would win, or of all if it is recurring."""

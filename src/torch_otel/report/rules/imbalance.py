@@ -53,6 +53,8 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
                 f"No rank is always the slowest: rank {rank} was so most often, in {count} of {len(steps)} steps.",
             ],
             _ADVICE.get(cause, _UNEVEN_BATCHES),
-            places.costliest(analysis.run, slowest, [cause], thresholds.PLACE_SHARE * share),
+            places.costliest(
+                analysis.run, slowest, places.sampled_as(cause), thresholds.PLACE_SHARE * share
+            ),
         )
     ]

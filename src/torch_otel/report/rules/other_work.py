@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis, savings
+from torch_otel.report.load.run import Row
 from torch_otel.report.rules.bottleneck import (
     Bottleneck,
     at,
@@ -18,7 +19,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     # An older folder puts evaluation here too.
     if not all(rank.summary for rank in analysis.run.ranks.values()):
         return []
-    saving = savings.of(analysis, lambda row: row.seconds_in("other"), stragglers)
+    saving = savings.of(analysis, _wasted, stragglers)
     if not is_worth_fixing(saving):
         return []
     place = line_of(analysis, saving, ["other"])
@@ -41,3 +42,11 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             place,
         )
     ]
+
+
+def _wasted(row: Row) -> float:
+    """What keeps a GPU busy between the phases is the loss or the clipping of gradients."""
+    seconds = row.seconds_in("other") - row.preparing
+    if row.device_idle is None:
+        return seconds
+    return min(seconds, max(row.device_idle - row.seconds_in("data") - row.interrupted, 0.0))

@@ -49,7 +49,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     ends = {part: (median(c[:window]), median(c[-window:])) for part, c in columns.items()}
     grew = max(ends, key=lambda part: ends[part][1] - ends[part][0])
     ranks = sorted(analysis.run.ranks.keys() - set(stragglers))
-    sampled_as = ["waiting" if grew == "communication" else grew]
+    sampled_as = places.sampled_as(grew)
     place = places.costliest(analysis.run, ranks, sampled_as, thresholds.PLACE_SHARE * share)
     return [
         Bottleneck(

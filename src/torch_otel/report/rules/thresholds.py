@@ -77,6 +77,8 @@ INTERRUPTED_WAIT_STEPS = 5
 
 BOTTLENECK_SHARE = 0.1
 """Every job could be a little quicker, so only a fix that would win this much is worth a change."""
+EXPOSED_SHARE = 2 * BOTTLENECK_SHARE
+"""No job hides all of its communication. The usual remedies halve it, and that half must be worth it."""
 NOTICEABLE_RUN_S = 1.0
 """A loss of less than `LATE_S` a step must add up to this, or a toy job's overheads would be listed."""
 LEAST_STEPS = 4
