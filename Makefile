@@ -32,6 +32,7 @@ lint: .venv/development
 bench: .venv/development servers
 	$(UV) pip install --quiet --python .venv torchtel==0.0.3
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
+	$(BIN)/python -m benchmarks.stack_sampling
 
 bench-diagnosis: .venv/development
 	$(UV) pip install --quiet --python .venv traceml-ai==0.5.0

@@ -12,7 +12,7 @@ from tests.support.launching import JOBS, SCRIPTS, Job, free_port, report
 
 PUBLISHED_SEED = 101
 """The rules were written with seed 1."""
-TRAINERS = ("hugging_face", "lightning")
+TRAINERS, TRAINER_STEPS = ("hugging_face", "lightning"), 100
 CAUSES = {
     "slow_dataset": {"input"},
     "slow_torchdata": {"input"},
@@ -42,13 +42,24 @@ def ours(case, seed):
         if name == "many_kernels":
             job.ranks("host_bound_job.py", case, ranks=1, launcher=False, **gpu.variables())
         elif name in TRAINERS:
-            job.launch("trainer_waste_job.py", case)
+            job.launch("trainer_waste_job.py", case, TRAINER_STEPS)
         else:
             job.ranks("waste_job.py", "--seed", seed, case, launcher=False)
         summary = report(job.wait().out)
         listed = {each["cause"]: each["share"] for each in summary["bottlenecks"]}
         listed |= {each["kind"]: each.get("share") for each in summary["findings"]}
-        return job.results(case)[0]["wall"], listed
+        stopwatch, budget = job.results(case)[0], summary["budget"]
+        wall = stopwatch.pop("wall")
+        errors = [
+            budget["parts"][part] / budget["wall"] - s / wall for part, s in stopwatch.items()
+        ]
+        print(
+            case,
+            "budget less stopwatch:",
+            dict(zip(stopwatch, errors, strict=True)),
+            file=sys.stderr,
+        )
+        return wall, listed
 
 
 def tracemls(case, seed):
@@ -57,7 +68,7 @@ def tracemls(case, seed):
         return "not run"
     script, words = "waste_job.py", ["--traceml", "--seed", seed, case]
     if name in TRAINERS:  # which it instruments by itself
-        script, words = "trainer_waste_job.py", [case]
+        script, words = "trainer_waste_job.py", [case, TRAINER_STEPS]
     ports = ["--master-port", free_port(), "--aggregator-port", free_port()]
     with tempfile.TemporaryDirectory() as folder, Job(folder) as job:
         command = [SCRIPTS / "traceml", "run", JOBS / script, "--mode", "summary", *ports]
@@ -75,7 +86,7 @@ def main():
     for case in chosen:
         (wall, listed), (fixed_wall, on_twin) = ours(case, seed), ours(f"{case}:fixed", seed)
         gain = sum(listed.get(cause) or 0 for cause in CAUSES[case])
-        wrong = "" if set(list(listed)[: len(CAUSES[case])]) == CAUSES[case] else " (wrong)"
+        wrong = "" if CAUSES[case] <= listed.keys() else " (missed)"
         cells = [f"`{case}`", (", ".join(listed) or "nothing") + wrong, f"{gain:.0%}"]
         cells += [f"{1 - fixed_wall / wall:.0%}", ", ".join(on_twin) or "nothing"]
         cells += [tracemls(case, seed), tracemls(f"{case}:fixed", seed)]

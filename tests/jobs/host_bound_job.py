@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import torch_otel
 
-KERNEL_S, PYTHON_S, STEPS = 0.001, 0.02, 30
+KERNEL_S, PYTHON_S, STEPS = 0.001, 0.02, 60
 
 
 def issue_kernels(case):

@@ -1,4 +1,4 @@
-"""A real trainer that evaluates and saves too often: trainer_waste_job.py hugging_face|lightning[:fixed]
+"""A real trainer that evaluates and saves too often: trainer_waste_job.py hugging_face|lightning[:fixed] [STEPS]
 
 Each rank tells its own stopwatch's wall time, and the seconds in evaluation and in checkpoints.
 """
@@ -11,7 +11,7 @@ import torch
 from scenarios import tell
 from torch.utils.data import DataLoader
 
-STEPS, EVERY, WORK_S, DISK_S = 30, 8, 0.04, 0.25
+STEPS, EVERY, WORK_S, DISK_S = int((sys.argv[2:] or [30])[0]), 8, 0.04, 0.25
 stopwatch, marks = Counter(), []
 at_last_step = {}
 

@@ -277,7 +277,9 @@ def slower_later(t):
 
 def leak(t):
     kept = []
-    t.build().train(after=lambda step: kept.append(torch.ones(1 if t.fixed else 3_000_000)))
+    t.build().train(
+        after=lambda step: kept.append(torch.ones(1 if t.fixed else 50_000_000 // t.steps))
+    )
 
 
 def slow_logging(t):

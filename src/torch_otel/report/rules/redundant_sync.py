@@ -31,7 +31,7 @@ class _Repeats(NamedTuple):
     size: int
     """Of one reduction of all the gradients."""
     needless: float
-    """The seconds of waiting for all but the last."""
+    """The seconds that all but the last hold the step up."""
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
@@ -58,7 +58,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             f"That would win back about {share:.0%}.",
             [
                 f"{origin.upper()} reduces {words.size(size)} in each of a step's {times} backward passes.",
-                f"Ranks wait {words.seconds(needless)} a step for all but the last.",
+                f"All but the last cost {words.seconds(needless)} a step.",
             ],
             _ADVICE[origin],
             place,
@@ -85,6 +85,10 @@ def _repeats(outline: Outline) -> _Repeats | None:
     requests = [outline.calls[index][0] for index in last]
     repeated = [each for each in earlier if [outline.calls[i][0] for i in each] == requests]
     needless = {index for each in repeated for index in each}
-    waited = sum(end - start for start, end, calls in outline.waits if needless.intersection(calls))
+    waits = [(start, end) for start, end, calls in outline.waits if needless.intersection(calls)]
+    waited = sum(end - start for start, end in waits)
+    for kind, began, ended in outline.phases if requests[0].origin == "ddp" else ():
+        if kind == "backward":  # after its wait, DDP copies the reduced gradients back
+            waited += ended - max((end for _, end in waits if began <= end <= ended), default=ended)
     size = sum(request.size for request in requests)
     return _Repeats(len(repeated) + 1, requests[0].origin, size, waited) if repeated else None
