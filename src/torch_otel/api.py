@@ -28,6 +28,7 @@ def instrument(
     tap: str | None = None,
     stack_sample_rate: float | None = None,
     peak_flops: float | None = None,
+    progress_every: float | None = None,
 ) -> None:
     """Instrument everything installed, with the providers that are set or else an SDK of our own.
 

@@ -97,6 +97,14 @@ class Trial:
         self.ended = time.perf_counter()
         self.model.zero_grad()
 
+    def own_loader(self, batches):
+        """TraceML sees only torch's DataLoader by itself."""
+        if self.options.traceml:
+            import traceml_ai
+
+            return traceml_ai.wrap_dataloader_fetch(batches)
+        return batches
+
     def start(self):
         dist.barrier()
         self.began = time.perf_counter()
@@ -120,7 +128,8 @@ def slow_dataset(t):
 def slow_torchdata(t):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    t.build().train(StatefulDataLoader(Reviews(t.steps, lambda: t.wait("data", t.waste)), 1))
+    loader = StatefulDataLoader(Reviews(t.steps, lambda: t.wait("data", t.waste)), 1)
+    t.build().train(t.own_loader(batch for batch in loader))
 
 
 def slow_prefetcher(t):
@@ -138,7 +147,7 @@ def slow_prefetcher(t):
                 batch = ready.get()
             yield batch["features"]
 
-    t.build().train(prefetched())
+    t.build().train(t.own_loader(prefetched()))
 
 
 def restarted_workers(t):
@@ -235,11 +244,11 @@ def keep_local(state, bucket):
 
 def no_sync_left_out(t):
     t.build(Model(4_000_000)).start()
-    for _ in range(t.steps // 2):
+    for batch in t.batches():
         with t.marked():
             for last in (False, False, True):
                 with t.model.no_sync() if t.fixed and not last else contextlib.nullcontext():
-                    t.model(torch.ones(4, 8), lambda: time.sleep(t.work / 8)).backward()
+                    t.model(batch, lambda: time.sleep(t.work / 8)).backward()
             t.optimizer.step()
         t.ended = time.perf_counter()
         t.model.zero_grad()

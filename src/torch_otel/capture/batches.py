@@ -35,6 +35,8 @@ class LoaderPass:
     """Such as its number of workers."""
     fetched: int = 0
     """Batches that the fetching thread took since its last step."""
+    given: int = 0
+    """Batches in all."""
     fetched_at: float = 0.0
     exhausted: bool = False
     evaluating: bool = False
@@ -88,7 +90,7 @@ class Batches:
             loader.exhausted = True
             return
         loader.batches.append(size)
-        loader.fetched_at = fetch.end
+        loader.fetched_at, loader.given = fetch.end, loader.given + 1
         if not loader.evaluating:
             self._own_latest = loader
             if not trains:

@@ -10,7 +10,7 @@ from torch_otel.capture.graphs import Graphs
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps import OpenStep, State, StepMachine
 from torch_otel.capture.threads import Threads
-from torch_otel.model.records import Amendment, Began, Epoch, EpochEnded
+from torch_otel.model.records import Amendment, Began, Epoch, EpochEnded, LoaderWorkers, Sign
 
 
 class DeclaredStep(NamedTuple):
@@ -74,6 +74,9 @@ class Loop:
             size = None if opening or error else Size(samples, tokens)
             steps.fetched(fetch, size, under_no_grad=under_no_grad)
 
+    def loader_started_workers(self, pids: list[int]) -> None:
+        self._recorder.add(LoaderWorkers(pids))
+
     def begin_handover(self) -> float | None:
         """This thread is about to wait for something from another. None if that can't be a batch."""
         steps = self._threads.known()
@@ -124,6 +127,9 @@ class Loop:
 
     def evaluation_ended(self) -> None:
         self._here().evaluation_ended()
+
+    def trainer_is_stopping(self) -> None:
+        self._recorder.add(Sign("stopping"))
 
     def shadow_step(self) -> None:
         """This rank is out of data under `join()`, and has matched one of its peers' iterations."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from pathlib import Path
 
 from torch_otel.model import names
@@ -37,6 +38,15 @@ def ran_out(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
         return True
     return isinstance(error, RuntimeError) and any(s in str(error).lower() for s in _OUT_OF_MEMORY)
+
+
+def oom_kills() -> int | None:
+    """How many processes of this cgroup the kernel has killed for want of memory."""
+    for usage in cgroup_files()[:1]:
+        for name in ("memory.events", "memory.oom_control"):  # of cgroup v2 and v1
+            if found := re.search(r"^oom_kill (\d+)", _text(usage.with_name(name)), re.MULTILINE):
+                return int(found[1])
+    return None
 
 
 @functools.cache

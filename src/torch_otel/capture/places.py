@@ -5,10 +5,12 @@ from __future__ import annotations
 import enum
 import functools
 import gc
+import linecache
 import os
 import sys
 import sysconfig
 import threading
+import traceback
 from types import FrameType
 
 from torch_otel.model.records import Place
@@ -53,6 +55,27 @@ def of_thread(ident: int) -> Place | None:
             if _is_autograds(frame) and (place := innermost(frame)):
                 return place
     return innermost(own)
+
+
+def loops_around(stack: traceback.StackSummary) -> list[str]:
+    """The `for` and `while` statements that a stack is inside, going by the source's indentation."""
+    loops = []
+    for frame in stack:
+        if _owner(frame.filename) is _Owner.PLUMBING:
+            continue
+        depth = None
+        for number in range(frame.lineno or 0, 0, -1):
+            line = linecache.getline(frame.filename, number)
+            code = line.lstrip()
+            indent = len(line) - len(code)
+            if not code or code.startswith(("#", ")")) or (depth is not None and indent >= depth):
+                continue
+            depth = indent
+            if code.startswith(("for ", "while ")):
+                loops.append(f"{os.path.basename(frame.filename)}:{number}")
+            if not depth or code.startswith(("def ", "async def ")):
+                break
+    return loops
 
 
 def all_frames() -> dict[int, FrameType]:

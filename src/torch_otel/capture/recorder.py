@@ -8,6 +8,7 @@ from collections.abc import Callable
 from opentelemetry import context, trace
 
 from torch_otel.capture import guard, memory
+from torch_otel.capture.black_box import BlackBox
 from torch_otel.capture.device import DeviceClock
 from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
@@ -29,6 +30,8 @@ class Recorder:
         """When the time that this rank accounts for began."""
         self.inbox: deque[Record] = deque()
         self.device = DeviceClock(clock, self.add, enabled=settings.device_timing_every > 0)
+        self.black_box: BlackBox | None = None
+        """Only where a launcher will read it."""
         self.awake = False
         """Whether the process has trained or communicated. Until then it has no thread of ours."""
         self.steps_are_final = False
@@ -40,6 +43,8 @@ class Recorder:
         self.would_trace: Callable[[int], trace.SpanContext | None] = lambda number: None
 
     def add(self, record: Record) -> None:
+        if (box := self.black_box) and (note := box.noting.get(type(record))):
+            note(record)
         if len(self.inbox) < MOST_QUEUED:
             self.inbox.append(record)
         else:
@@ -54,6 +59,9 @@ class Recorder:
         """Keep nothing from now on, since no thread of ours will take it."""
         self.awake = True
         self.inbox = deque(maxlen=0)
+        box, self.black_box = self.black_box, None
+        if box is not None:
+            box.stop_beating()
         self.device.device = self.device.index = None
         self.would_trace = lambda number: None
 

@@ -30,6 +30,7 @@ from torch_otel.model.records import (
     Failure,
     Fetched,
     RunNotes,
+    Sign,
     StepEnded,
     Thread,
 )
@@ -157,14 +158,17 @@ class StepMachine:
             step.fetched = True
         if declared:
             self._claim_waits(list(self._batches.fetches))
-        elif self._recorder.awake and self.drives:
+        if self._recorder.awake and self.drives:
             numbering = self._numbering
-            for_training = not numbering.explicit and (
+            for_training = not (declared or numbering.explicit) and (
                 loader.epoch is not None
                 or (loader is self._batches.source() and numbering.expects_optimizer(self.thread))
             )
+            epoch, at_end = loader.epoch.number if loader.epoch else None, loader.exhausted
             self._recorder.add(
-                Fetched(fetch.start, fetch.end, self.thread, for_training, bool(loader.epoch))
+                Fetched(
+                    fetch.start, fetch.end, self.thread, for_training, epoch, loader.given, at_end
+                )
             )
 
     def enter(self, name: str, microbatch: Mapping[str, Any] | None = None) -> Began | None:
@@ -269,6 +273,7 @@ class StepMachine:
         signs = self._evaluation
         if signs.since is None and self.is_between_phases and self.state is not State.DECLARED:
             signs.since = self.mark()
+            self._recorder.add(Sign("evaluation"))
 
     def evaluation_ended(self) -> None:
         if self._schedule:  # it is inferring shapes, or will say so itself

@@ -48,9 +48,7 @@ def show(loaded: Loaded, *, as_json: bool = False, html: Path | None = None) -> 
         raise InputError(
             f"run {loaded.run.run_id}: an attribute has the wrong type: {error!r}"
         ) from None
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(printed.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+    write(printed)
     if html:
         try:
             html.parent.mkdir(parents=True, exist_ok=True)
@@ -58,6 +56,12 @@ def show(loaded: Loaded, *, as_json: bool = False, html: Path | None = None) -> 
         except OSError as error:
             raise InputError(f"{html}: can't write the page: {error.strerror}") from None
         print(f"\nThe same as a page: {html}", file=sys.stderr)
+
+
+def write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
 
 
 def _is_page(path: Path) -> bool:

@@ -63,7 +63,7 @@ class _RotatingFile:
             self._stem = f"rank{run[1]}.{host}.{os.getpid()}-{os.urandom(3).hex()}.{self._signal}"
             self._owner, self._part, self._size = owner, 0, 0
             self._later_parts: deque[Path] = deque()
-            _tell_runner(owner[0], run[1])
+            _tell_runner(owner[0], run[1], stalled=False)
         line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
         try:
             if self._size and self._size + len(line) > _output.part_size:
@@ -99,11 +99,15 @@ class _RotatingFile:
         self._size += len(line)
 
 
-def _tell_runner(folder: Path, rank: int) -> None:
-    """`torch-otel run` learns here which run is its own, and whether its node has rank 0."""
+def _tell_runner(folder: Path, rank: int, *, stalled: bool) -> None:
+    """`torch-otel run` learns here which run is its own, whether its node has rank 0, and of stalls."""
     if notes := os.environ.get(settings.RUNNER_NOTES):
         with contextlib.suppress(OSError), open(notes, "a", encoding="utf-8") as file:
-            file.write(json.dumps([str(folder), rank]) + "\n")
+            file.write(json.dumps([str(folder), rank, stalled]) + "\n")
+
+
+def _is_unexplained_stall(span: ReadableSpan) -> bool:
+    return span.name == names.STALL and names.STALL_REASON not in (span.attributes or {})
 
 
 def file_under(identity: Callable[[], Identity]) -> None:
@@ -136,6 +140,8 @@ class FileSpanExporter(SpanExporter):
             if not self._file.append(run, otlp_json.encode_spans(batch)):
                 guard.dropped["spans"] += len(batch)
                 result = SpanExportResult.FAILURE
+            elif any(map(_is_unexplained_stall, batch)):
+                _tell_runner(run_folder(run[0]), run[1], stalled=True)
         return result
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:

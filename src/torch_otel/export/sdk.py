@@ -83,6 +83,11 @@ def metrics_interval() -> float | None:
         return 60.0
 
 
+def writes_metric_files() -> bool:
+    chosen = _own_meter_provider is not None or "OTEL_METRICS_EXPORTER" in os.environ
+    return chosen and FILE in exporter_names("metrics")
+
+
 def describe(provider: Any, run_id: str) -> str | None:
     """Where telemetry goes, the service and the run id, in one line."""
     if not hasattr(provider, "resource"):

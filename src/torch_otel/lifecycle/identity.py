@@ -35,6 +35,11 @@ def from_environment(run_id: str | None) -> Identity:
         local_rank=_integer("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"),
         host=host,
         joining=world_size > 1,
+        launch_id=digest_of(os.path.dirname(seed), host)[:8].hex()
+        if seed == attempt_folder
+        else None,
+        restart_count=_integer("TORCHELASTIC_RESTART_COUNT") or 0,
+        launched=_integer("WORLD_SIZE"),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,12 @@ class Options:
         keywords = dict(given)
         self.tracer_provider: TracerProvider | None = keywords.pop("tracer_provider", None)
         self.meter_provider: MeterProvider | None = keywords.pop("meter_provider", None)
+        if settings.RUNNER_NOTES in os.environ:
+            from torch_otel.lifecycle import under_run
+
+            tracer_provider, meter_provider = under_run.prepare()
+            self.tracer_provider = self.tracer_provider or tracer_provider
+            self.meter_provider = self.meter_provider or meter_provider
         keywords.pop("logger_provider", None)  # distros pass it to every instrumentor
         self.clock: Clock = keywords.pop("clock", SYSTEM_CLOCK)
         self.settings = settings.load(keywords)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
-from torch_otel.capture import observing, wait_counters
+from torch_otel.capture import observing, places, wait_counters, worker_stacks
 from torch_otel.capture.framework import Framework
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.patches import Patches
+from torch_otel.lifecycle import last_words
 from torch_otel.lifecycle.identity import Store, agree, tell_children
 from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model.identity import Identity
@@ -67,13 +70,22 @@ class Process:
         finally:
             self._runtime.recorder.identity = own
 
+    def leave_note(self, note: Path) -> None:
+        """For the launcher to read if this rank dies or freezes."""
+        with contextlib.suppress(OSError):
+            last_words.leave(self._runtime.recorder, note)
+
+    def publish_worker_stack(self) -> None:
+        """In a loader's worker."""
+        worker_stacks.publish(self._runtime.options.settings.stall_timeout)
+
     def announce(self) -> None:
         """The run id is final, so rank 0 can say where to look."""
         self._runtime.recorder.on_run_known()
 
     def left_world(self) -> None:
         recorder = self._runtime.recorder
-        recorder.add(LeftWorld(recorder.clock.now()))
+        recorder.add(LeftWorld(recorder.clock.now(), places.of_caller()))
         tell_children(is_rank=False)
 
     def add_facts(self, facts: Attributes) -> None:
@@ -116,8 +128,15 @@ class Process:
 
     # In a launcher
 
-    def speak_for(self, rank: Identity, exit_code: int) -> None:
-        self._runtime.speak_for(rank, exit_code)
+    def speak_for(self, note: Path, exit_code: int, stop: tuple[str, float] | None = None) -> None:
+        """`stop` is who told the rank to end, and when."""
+        with contextlib.suppress(OSError, ValueError):  # it died before it joined
+            self._runtime.speaker.ended(note, exit_code, last_words.Stop(*stop) if stop else None)
+
+    def look_after(self, note: Path) -> None:
+        """Report a stall for the rank if its own watchdog can't run."""
+        with contextlib.suppress(OSError, ValueError):
+            self._runtime.speaker.look_at(note)
 
     @property
     def inherited_keywords(self) -> dict[str, Any] | None:

@@ -7,7 +7,6 @@ import gc
 import multiprocessing.util
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,14 +23,11 @@ from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.threads import Threads
 from torch_otel.export import files, otlp, sdk
 from torch_otel.lifecycle import identity
+from torch_otel.lifecycle.last_words import Speaker
 from torch_otel.lifecycle.options import Options
-from torch_otel.model import names
-from torch_otel.model.identity import Identity
 from torch_otel.model.records import Failure, Spent, Thread
 from torch_otel.process import meters, sdk_internals
-from torch_otel.process.processor import Processor
-from torch_otel.process.spans import SpanWriter
-from torch_otel.process.worker import Worker, force_flush
+from torch_otel.process.worker import Worker
 
 EXIT_WAIT_S = 3.0
 _DEVICE_WAIT_S = 1.0
@@ -57,6 +53,7 @@ class Runtime:
         self.after_fork: list[Callable[[], object]] = []
         self.on_device: list[Callable[[int], object]] = []
         self.patches = Patches()
+        self.speaker = Speaker(options)
         self._gc_began = 0.0
         self._announced = False
         sdk_internals.keep_off_global_random(self.patches)
@@ -108,17 +105,6 @@ class Runtime:
         for callback in self.after_fork:
             callback()
 
-    def speak_for(self, rank: Identity, exit_code: int) -> None:
-        """In the launcher's agent: write the exit of a rank that could not write its own."""
-        if self.options.sets_up_sdk:
-            sdk.set_up(self.options.settings)
-        writer = SpanWriter(self.options.tracer_provider, self.options.clock)
-        traces = Processor(Recorder(self.options.settings, rank, self.options.clock), writer).traces
-        traces.exit(Failure("exit", f"exit code {exit_code}"), {names.EXIT_CODE: exit_code})
-        writer.read_clock()
-        writer.write(traces.outbox.popleft())
-        threading.Thread(target=force_flush, args=(writer.provider,), daemon=True).start()
-
     def announce(self) -> None:
         """Once the run id is final, rank 0 says where to look."""
         own = self.recorder.identity
@@ -160,7 +146,11 @@ class Runtime:
             sdk.set_up(options.settings)
         sdk.wake()
         self._worker = Worker(
-            self.recorder, options.tracer_provider, options.meter_provider, sdk.metrics_interval()
+            self.recorder,
+            options.tracer_provider,
+            options.meter_provider,
+            sdk.metrics_interval(),
+            early_metrics=sdk.writes_metric_files(),
         )
         self._worker.start()
         # Registered late, so that it runs before the providers' own shutdown.

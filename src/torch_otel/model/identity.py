@@ -21,6 +21,11 @@ class Identity(NamedTuple):
     """Whether the other ranks have the same attempt id."""
     joining: bool = False
     """Whether the rank and run id may still change."""
+    launch_id: str | None = None
+    """The same in all the attempts that one elastic agent starts."""
+    restart_count: int = 0
+    launched: int | None = None
+    """How many ranks the launcher says that it started."""
 
     @property
     def run_id(self) -> str:
@@ -41,6 +46,10 @@ class Identity(NamedTuple):
             names.LOCAL_RANK: local_rank,
             names.HOST: self.host,
         }
+
+    def launch(self) -> dict[str, Any]:
+        known = {names.LAUNCH_ID: self.launch_id, names.RESTART_COUNT: self.restart_count}
+        return known if self.launch_id else {}
 
     def ids(self, *key: object) -> tuple[int, int]:
         """The trace id and root span id that `key` has in this attempt."""

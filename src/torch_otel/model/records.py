@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from opentelemetry.trace import SpanContext
 
+from torch_otel.model import names
 from torch_otel.model.limits import MOST_TEXT
 from torch_otel.model.names import Metric
 
@@ -93,6 +94,11 @@ class Place(NamedTuple):
     file: str
     line: int
     function: str
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> Place | None:
+        keys = names.CODE_FILE, names.CODE_LINE, names.CODE_FUNCTION
+        return cls(*(attributes[key] for key in keys)) if names.CODE_FILE in attributes else None
 
 
 # Communication
@@ -205,14 +211,29 @@ class Spent(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """The training thread waited for a batch that no step has claimed yet."""
+    """The training thread waited for a batch. One that is `for_training` begins the next step."""
 
     start: float
     end: float
     thread: Thread
     for_training: bool
-    trained_on_before: bool
-    """Whether an earlier step took a batch from the same pass over the loader."""
+    epoch: int | None
+    """None until a step has taken a batch from the same pass over the loader."""
+    given: int = 0
+    """How many batches the pass has given."""
+    at_end: bool = False
+
+
+class Sign(NamedTuple):
+    """The training thread has begun to evaluate, or a trainer to stop. It lasts until the next phase."""
+
+    of: Literal["evaluation", "stopping"]
+
+
+class LoaderWorkers(NamedTuple):
+    """A loader has started these processes."""
+
+    pids: Sequence[int]
 
 
 class Alive(NamedTuple):
@@ -343,6 +364,7 @@ class LeftWorld(NamedTuple):
     """The default process group was destroyed."""
 
     time: float
+    place: Place | None = None
 
 
 Record = (
@@ -356,6 +378,8 @@ Record = (
     | Finished
     | Spent
     | Fetched
+    | Sign
+    | LoaderWorkers
     | Alive
     | Position
     | StepEnded

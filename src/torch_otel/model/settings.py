@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 PREFIX = "OTEL_PYTHON_TORCH_"
 RUNNER_NOTES = "_TORCH_OTEL_RUNNER_NOTES"
+RUNNER_SIGNALS = "_TORCH_OTEL_RUNNER_SIGNALS"
 
 
 class Settings(NamedTuple):
@@ -26,6 +27,7 @@ class Settings(NamedTuple):
     tap: str = "auto"
     stack_sample_rate: float = 4
     peak_flops: float | None = None
+    progress_every: float = 3
 
     def schedules(self, number: int) -> bool:
         """Whether step or interval `number` is due to be traced."""
@@ -46,11 +48,13 @@ class _Rule(NamedTuple):
 
 
 _COUNT = _Rule("a whole number, 0 or more", (int,), int, lambda n: n >= 0)
+_SECONDS = _Rule("seconds, 0 or more", (int, float), float, lambda s: 0 <= s < math.inf)
 _RULES = {
     "trace_first": _COUNT,
     "trace_every": _COUNT,
     "trace_ranks": _Rule("a whole number, 1 or more", (int,), int, lambda n: n >= 1),
-    "stall_timeout": _Rule("seconds, 0 or more", (int, float), float, lambda s: 0 <= s < math.inf),
+    "stall_timeout": _SECONDS,
+    "progress_every": _SECONDS,
     "device_timing_every": _COUNT,
     "run_id": _Rule("1 to 200 characters", (str,), str.strip, lambda s: 0 < len(s) <= 200),
     "output_dir": _Rule("a folder's path", (str, os.PathLike), os.fspath, bool),

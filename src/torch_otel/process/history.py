@@ -37,8 +37,12 @@ class History:
 
     def __init__(self) -> None:
         self.notes: Attributes = {}
+        self.untold: tuple[float, float] | None = None
+        """The start and end of the steps that no span has carried yet."""
         self.summaries: list[Callable[[], Attributes]] = []
         """Each gives more attributes that describe the run so far."""
+        self.long_summaries: list[Callable[[], Attributes]] = []
+        """The same, but left out of a brief account."""
         self._unmeasured: dict[str, int] = {}
         self._rows: deque[tuple[int, Figures, dict[str, float]]] = deque(maxlen=_MOST_ROWS)
         self._runs: dict[str, _Run] = {}
@@ -46,6 +50,7 @@ class History:
 
     def add_step(self, number: int, mode: str, figures: Figures, *, shadowed: bool) -> None:
         self._runs.setdefault(mode, _Run(figures.start)).add_step(figures)
+        self.untold = self.untold[0] if self.untold else figures.start, figures.end
         if not shadowed:
             self.add_items(mode, figures.items)
             if figures.parts:
@@ -60,14 +65,15 @@ class History:
                 if unit in run.items or len(run.items) < _MOST_UNITS:
                     run.items[unit] = run.items.get(unit, 0) + count
 
-    def take(self) -> Attributes:
+    def take(self, *, brief: bool = False) -> Attributes:
+        self.untold = None
         attributes = self._columns() if self._rows else {}
         self._rows.clear()
         if run := self._runs.get("train") or next(iter(self._runs.values()), None):
             attributes[names.RUN_DURATION] = run.end - run.start
             attributes.update({names.RUN_ITEMS + unit: n for unit, n in run.items.items()})
             attributes.update(run.warm_up)
-        for summary in self.summaries:
+        for summary in self.summaries if brief else self.summaries + self.long_summaries:
             attributes.update(summary())
         return {**attributes, **self._unmeasured, **self.notes}
 

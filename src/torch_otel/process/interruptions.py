@@ -23,8 +23,7 @@ class Interruptions:
 
     def add(self, work: Work, *, in_background: bool) -> None:
         found = work.attributes or {}
-        file, api = found.get(names.CODE_FILE), found.get(names.CHECKPOINT_API)
-        place = file and Place(file, found[names.CODE_LINE], found[names.CODE_FUNCTION])
+        place, api = Place.of(found), found.get(names.CHECKPOINT_API)
         key = work.name, api, place, in_background
         if key not in self._entries:
             if len(self._entries) >= _MOST_COUNTED:

@@ -47,9 +47,11 @@ class Processor:
         self.sampling = Sampling(recorder, writer.samples)
         self.traces = Traces(recorder, writer, self.sampling, self.state.device)
         self.traces.facts, self.traces.history.notes = self.state.facts, self.state.run_notes
-        self.traces.history.summaries = [
+        self.traces.history.long_summaries = [
             self.state.calls.layout.attributes,
             self.totals.by_group.attributes,
+        ]
+        self.traces.history.summaries = [
             self.state.interruptions.attributes,
             self.stack_samples.attributes,
             self._budget.attributes,
@@ -92,6 +94,10 @@ class Processor:
         if everything or self.is_settled:
             self._write_outside(now, everything)
             self._write_failed_calls(now)
+            if not self.exited:
+                self.traces.progress()
+        if box := self._recorder.black_box:
+            box.beat(self.stall_timeout)
         if stalled:
             self._write_stall()
         if self.traces.outbox and not identity.agreed:
@@ -115,7 +121,9 @@ class Processor:
         self._epochs.close()
         self._budget.close(self._now())
         self.stack_samples.close()
-        self.traces.exit(failure, notes)
+        in_step, launched = self.state.position.start is not None, self._recorder.identity.launched
+        trail = self.state.trail.as_text(in_step=in_step, launched=launched)
+        self.traces.exit(failure, {**notes, names.TRAIL: trail})
 
     def points(self) -> Iterator[Point]:
         identity = self._recorder.identity.attributes()
@@ -251,7 +259,8 @@ class Processor:
         since = self._watchdog.progress_at
         if self._stalled is None or abs(self._stalled[0] - since) > 0.001:
             self._stalled = since, self._interrupt(None, {}, next_step=True)
-        self.traces.stall(self._stalled[1], since, stalls.describe(self.state, self._now(), since))
+        details = stalls.describe(self.state, self._now(), since, self._recorder.identity.launched)
+        self.traces.stall(self._stalled[1], since, details)
 
     def _interrupt(
         self,

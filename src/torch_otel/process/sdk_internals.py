@@ -9,11 +9,11 @@ from __future__ import annotations
 import copy
 import logging
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from opentelemetry import context, metrics
+from opentelemetry import context, metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.metrics import Histogram
 from opentelemetry.sdk import version
@@ -97,6 +97,36 @@ def sampler_of(tracer: Any) -> Any:
 def has_meter_provider() -> bool:
     """Whether someone has set the global one. The API's stand-in has no public name."""
     return not type(metrics.get_meter_provider()).__name__.endswith("ProxyMeterProvider")
+
+
+def lend_global_providers(
+    stand_in: Callable[[Any], Any], on_set: Callable[[Any, Any], object]
+) -> list[Any]:
+    """Put `stand_in(provider)` in each global provider's place, and let the job set its own after all.
+
+    `on_set` then gets the stand-in and the job's. Returns the tracer and meter providers that were there.
+    """
+
+    class Once:
+        def __init__(self, module: Any, name: str) -> None:
+            self._module, self._name = module, name
+            self._done = getattr(module, f"{name}_SET_ONCE")
+
+        def do_once(self, set_provider: Callable[[], object]) -> bool:
+            lent = getattr(self._module, self._name)
+            setattr(self._module, f"{self._name}_SET_ONCE", self._done)
+            set_provider()
+            on_set(lent, getattr(self._module, self._name))
+            return True
+
+    providers = []
+    for module, name in ((trace, "_TRACER_PROVIDER"), (metrics._internal, "_METER_PROVIDER")):
+        known = hasattr(module, f"{name}_SET_ONCE")
+        providers.append(provider := getattr(module, name, None) if known else None)
+        if provider is not None:
+            setattr(module, f"{name}_SET_ONCE", Once(module, name))
+            setattr(module, name, stand_in(provider))
+    return providers
 
 
 def preferences(exporter: object) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch_otel.capture import places, wait_counters
+from torch_otel.capture import places, wait_counters, worker_stacks
 from torch_otel.model import names
 from torch_otel.model.limits import MOST_TEXT
 from torch_otel.model.records import Attributes
@@ -45,7 +45,7 @@ class Stream(NamedTuple):
     unreached: list[Collective]
 
 
-def describe(state: RankState, now: float, since: float) -> Attributes:
+def describe(state: RankState, now: float, since: float, launched: int | None) -> Attributes:
     stream, stack = _stream(state, since), _stack(state)
     waiting = _in_flight(state, stream, now - (now - since) / 2)
     involved = {call.group.name for call in waiting}
@@ -60,10 +60,18 @@ def describe(state: RankState, now: float, since: float) -> Attributes:
         names.STALL_IN_FLIGHT: [_call(c, now, c not in unreached) for c in waiting[:_MOST_LISTED]],
         names.STALL_HISTORY: [_call(call, now, call not in unreached) for call in recent],
         names.STACK: "".join(stack.format())[-MOST_TEXT:],
+        names.TRAIL: state.trail.as_text(
+            in_step=state.position.start is not None,
+            launched=launched,
+            loops=places.loops_around(stack),
+        ),
     }
     phase = next((work.name for work in _running(state) if work.kind == "phase"), None)
+    waits_for_workers = any(frame.name == "_try_get_data" for frame in stack)
     optional = {
         names.STALL_REASON: _reason(state, stack),
+        names.STALL_WORKER_STACK: waits_for_workers
+        and worker_stacks.first_busy(state.loader_workers),
         names.STALL_DEVICE: stream and stream.doing,
         names.STALL_AUTOGRAD_STACK: _autograd_stack() if phase == "backward" else None,
         names.STEP_PHASE: _phase_on_device(state) if stream and stream.doing != "idle" else phase,

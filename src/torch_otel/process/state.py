@@ -15,6 +15,7 @@ from torch_otel.process.interruptions import Interruptions
 from torch_otel.process.ledger import INTERRUPTION_OF
 from torch_otel.process.timeline import Timeline
 from torch_otel.process.totals import Totals
+from torch_otel.process.trail import Trail
 from torch_otel.process.work import Work
 
 _MOST_THREADS = 64
@@ -29,6 +30,8 @@ class RankState:
         self.totals, self.timeline, self.device = Totals(), Timeline(), DeviceTimes()
         self.calls = Calls(self.totals, self.device)
         self.interruptions = Interruptions(with_code=with_code)
+        self.trail = Trail()
+        self.loader_workers: deque[int] = deque(maxlen=_MOST_THREADS)
         self.position = Position()
         self.running: dict[int, tuple[records.Began, Work]] = {}
         """What has begun and not finished, oldest first, by the address of its record."""
@@ -58,6 +61,8 @@ class RankState:
             records.Finished: self._finished,
             records.Spent: self._spent,
             records.Fetched: self._fetched,
+            records.Sign: lambda record: self.trail.saw_sign(record.of),
+            records.LoaderWorkers: lambda record: self.loader_workers.extend(record.pids),
             records.Alive: lambda record: self._note_progress(record.thread, record.time),
             records.Position: self._moved,
             records.StepEnded: self._step_ended,
@@ -82,7 +87,7 @@ class RankState:
     @property
     def step_start(self) -> float | None:
         """When the step under way began, if anything shows that one has."""
-        if self.position.start is None and self.fetches and self.fetches[0].trained_on_before:
+        if self.position.start is None and self.fetches and self.fetches[0].epoch is not None:
             return self.fetches[0].start
         return self.position.start
 
@@ -112,6 +117,9 @@ class RankState:
     def _issued(self, record: records.Issued) -> None:
         marked = record.request.on_device and self._is_marked(record.thread)
         self.timeline.open.append(self.calls.issue(record, marked=marked))
+        if record.thread is self.position.thread:
+            request = record.request
+            self.trail.issued(request.name, request.origin, request.detail)
         self._note_progress(record.thread, record.time)
 
     def _ended(self, record: records.Ended) -> None:
@@ -126,10 +134,14 @@ class RankState:
         self.running[id(record)] = record, work
         self.timeline.open.append(work)
         self._note_progress(record.thread, record.time)
+        if record.thread is self.position.thread:
+            self.trail.began(record.kind, record.name)
         if record.kind == "phase":
             if record.attributes:
                 work.attributes = record.attributes
             return
+        if record.name == names.NEW_GROUP:
+            self.trail.began_group(record.attributes or {})
         work.attributes, work.parent = record.attributes, record.parent
         work.calls = self.calls.find(record.calls)
         for call in work.calls:
@@ -148,6 +160,8 @@ class RankState:
             self._end_waits_inside(work)
         else:
             self._note_progress(work.thread, record.time)
+            if work.thread is self.position.thread:
+                self.trail.finished(work.kind, work.name)
         if work.kind == "wait":
             self.calls.wait_ended(work)
             work.failure = None  # its calls carry it
@@ -182,6 +196,8 @@ class RankState:
         self._note_progress(record.thread, record.end)
         if record.thread is not self.driver:
             return
+        if record.epoch is not None:
+            self.trail.fetched(record.epoch, record.given, record.at_end)
         if record.for_training:
             self.fetches.append(record)
         else:
@@ -192,6 +208,8 @@ class RankState:
 
     def _step_ended(self, record: records.StepEnded) -> None:
         self.timeline.add_step(record)
+        if not record.failure:
+            self.trail.step_ended(record.number, extends=record.extends, joined=record.joined)
         self.position = Position(record.thread, record.number + 1, None, record.global_offset)
         self.fetches.clear()
         self._note_progress(record.thread, record.end)
@@ -210,4 +228,4 @@ class RankState:
         self.probed = record
 
     def _left_world(self, record: records.LeftWorld) -> None:
-        self.left_world_at = record.time
+        self.left_world_at, self.trail.left_at = record.time, record.place

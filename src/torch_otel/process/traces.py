@@ -40,7 +40,7 @@ class Traces:
         self._now = recorder.clock.now
         self._began = self._now()
         self._first_step_start = float("inf")
-        self._intervals = 0
+        self._intervals, self._progress_at = 0, 0.0
         self._interrupted: int | None = None
         self._force_next_interval = False
         self._spent: Counter[int] = Counter()
@@ -145,9 +145,20 @@ class Traces:
 
     def exit(self, failure: Failure | None, notes: Attributes) -> None:
         now = self._now()
-        details = {**notes, **self.history.take(), **self._identity.placement()}
+        details = {**notes, **self.history.take(), **self._placement()}
         plan = self.standalone(names.RANK_EXIT, now, now, details)
         plan.failure, plan.forced = failure, True
+
+    def progress(self) -> None:
+        """The figures that have waited long for a traced step, so that a kill loses few."""
+        every, untold = self._recorder.settings.progress_every, self.history.untold
+        if every and untold and self._now() - max(untold[0], self._progress_at) >= every:
+            self._progress_at = self._now()
+            details = {**self.history.take(brief=True), **self._placement()}
+            self.standalone(names.PROGRESS, *untold, details).forced = True
+
+    def _placement(self) -> Attributes:
+        return {**self._identity.placement(), **self._identity.launch()}
 
     def supersede(self, provisional: Identity) -> None:
         """Close what this rank wrote under an id of its own, or it would look like a hung run."""
@@ -254,7 +265,7 @@ class Traces:
         details = {
             **details,
             names.FORMAT: names.FORMAT_VERSION,
-            **self._identity.placement(),
+            **self._placement(),
             **common,
         }
         name = names.lane(self._identity.rank)

@@ -26,6 +26,8 @@ from torch_otel.process.totals import Point
 _TICK_S = 1.0
 _HISTOGRAMS_EVERY_S = 10.0
 _MOST_UNRECORDED = 2000
+_EARLY_METRICS_EVERY_S, _EARLY_METRICS_FOR_S = 4.0, 60.0
+"""The SDK first exports after a minute, and a job that is killed before then would leave none."""
 
 
 class Worker:
@@ -39,6 +41,8 @@ class Worker:
         tracer_provider: trace.TracerProvider | None,
         meter_provider: metrics.MeterProvider | None,
         metrics_every_s: float | None = None,
+        *,
+        early_metrics: bool = False,
     ) -> None:
         self._now = recorder.clock.now
         self._nudge = threading.Event()
@@ -49,7 +53,9 @@ class Worker:
         self._meters = meters.of(meter_provider or metrics.get_meter_provider())
         self._meters.follow(self._points)
         self._metrics_every_s = metrics_every_s
-        self._metrics_due_at = self._now() + (metrics_every_s or inf)
+        is_chosen = bool(os.environ.get("OTEL_METRIC_EXPORT_INTERVAL")) or not early_metrics
+        self._early_until = 0.0 if is_chosen else self._now() + _EARLY_METRICS_FOR_S
+        self._metrics_due_at = self._next_metrics()
         self._histograms_due_at = 0.0
         self._turning = threading.RLock()
         self._stopped = False
@@ -88,7 +94,7 @@ class Worker:
         for metric in () if collecting else list(self.processor.totals.measured):
             self._meters.define_gauge(metric)
         if stalled or self._now() >= self._metrics_due_at:
-            self._metrics_due_at = self._now() + (self._metrics_every_s or inf)
+            self._metrics_due_at = self._next_metrics()
             self._request_flush(metrics_too=True)
         elif self._written > self._flushed:
             self._request_flush()
@@ -117,6 +123,12 @@ class Worker:
             self.turn()
             if len(self.processor.traces.outbox) >= remaining and self._written == self._flushed:
                 return not remaining
+
+    def _next_metrics(self) -> float:
+        now = self._now()
+        return now + (
+            _EARLY_METRICS_EVERY_S if now < self._early_until else self._metrics_every_s or inf
+        )
 
     def _process(self) -> None:
         sdk_internals.suppress_instrumentation()

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.report.building import SIDE_THREAD, Builder, slow
+from torch_otel.model import names
 
 
 def broken(thread=()):
@@ -62,3 +63,21 @@ def test_a_consequence_is_reported_for_want_of_a_cause_but_ctrl_c_is_not(error, 
 def test_why_it_stopped_comes_before_why_it_was_slow():
     job = Builder(2).train(20, slow(0, data=0.05)).exit(1, "ValueError")
     assert job.verdicts() == [("failure", [1], "exception"), ("straggler", [0], "data")]
+
+
+def killed(**more):
+    built = Builder(2).train(10)
+    return built.span(names.RANK_EXIT, 1, {names.EXIT_CODE: -9, **more}, error="exit code -9")
+
+
+def test_the_cgroups_count_says_whether_a_sigkill_was_for_memory():
+    (counted,) = killed(**{names.OOM_KILLS: 1}).findings()
+    assert (counted.pattern, counted.ranks) == ("out_of_memory", [1])
+    (not_counted,) = killed(**{names.OOM_KILLS: 0}).findings()
+    assert (not_counted.pattern, "scheduler" in not_counted.advice) == (None, True)
+
+
+def test_after_a_signal_from_outside_no_death_is_a_fault():
+    built = killed().span(names.RANK_EXIT, 0, {names.EXIT_CODE: -15, names.STOPPED_BY: "signal"})
+    assert built.findings() == []
+    assert "preemption" in built.report()["verdict"]

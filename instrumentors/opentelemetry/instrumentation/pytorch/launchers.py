@@ -1,14 +1,12 @@
 """What starts ranks: torchrun's agent, and `mp.spawn`.
 
 A rank that is killed can't say so, and both stop its peers before those notice. So each rank leaves
-its identity in a note, and the parent writes the exit of those that died.
+its identity in a note, and the parent writes the exit of those that died or that it stopped.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import json
 import multiprocessing.util
 import os
 import shutil
@@ -19,7 +17,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_otel.model.identity import Identity
 from torch_otel.probe import (
     Call,
     Probe,
@@ -33,16 +30,38 @@ _spawners_folder: str | None = None
 
 
 def install(probe: Probe) -> None:
-    def speak_for(note: Path, exit_code: int) -> None:
-        if exit_code != -signal.SIGTERM:  # that is the launcher's own doing
-            with contextlib.suppress(OSError, ValueError):  # it died before it joined
-                probe.process.speak_for(Identity(**json.loads(note.read_text())), exit_code)
+    spoken_for: set[tuple[Path, int]] = set()
+
+    def speak_for(note: Path, pid: int, exit_code: int, stop: tuple[str, float] | None) -> None:
+        if (note, pid) not in spoken_for and (exit_code or stop):
+            spoken_for.add((note, pid))
+            if stop is None and exit_code == -signal.SIGTERM:  # which no launcher had sent
+                stop = "signal", probe.now()
+            probe.process.speak_for(note, exit_code, stop)
+
+    def close(call: Call) -> Iterator[None]:
+        """The agent ends the ranks that are left, after a failure or because it was signalled."""
+        context = call.args[0]
+        ranks = {n: each.proc for n, each in getattr(context, "subprocess_handlers", {}).items()}
+        alive = {number for number, process in ranks.items() if process.poll() is None}
+        signalled = type(sys.exc_info()[1]).__name__ == "SignalException"
+        stop = "signal" if signalled else "launcher", probe.now()
+        yield
+        for number, process in ranks.items():
+            if process.returncode is not None:
+                note = _agents_note(context, number)
+                speak_for(note, process.pid, process.returncode, stop if number in alive else None)
 
     def monitor(call: Call) -> Iterator[None]:
         yield
-        for failure in getattr(call.result, "failures", {}).values():
-            error_file = call.args[0]._pcontext.error_files[failure.local_rank]
-            speak_for(Path(error_file).parent / _AGENTS_NOTE, failure.exitcode)
+        context = call.args[0]._pcontext
+        for failure in getattr(call.result, "failures", {}).values():  # of ranks that are functions
+            speak_for(
+                _agents_note(context, failure.local_rank), failure.pid, failure.exitcode, None
+            )
+        for number, handler in getattr(context, "subprocess_handlers", {}).items():
+            if handler.proc.returncode is None:
+                probe.process.look_after(_agents_note(context, number))
 
     def spawn(call: Call) -> Iterator[None]:
         given = probe.process.inherited_keywords, _notes_folder(os.getpid()), call.argument(0, "fn")
@@ -51,13 +70,17 @@ def install(probe: Probe) -> None:
 
     def join(call: Call) -> Iterator[None]:
         yield
-        if isinstance(call.error, spawning.ProcessExitedException):
-            child = call.args[0].processes[call.error.error_index]
-            if notes := _notes_folder(os.getpid()):
-                speak_for(Path(notes, str(child.pid)), child.exitcode)
+        failed = spawning.ProcessExitedException, spawning.ProcessRaisedException
+        if isinstance(call.error, failed) and (notes := _notes_folder(os.getpid())):
+            for index, child in enumerate(call.args[0].processes):
+                first = index == call.error.error_index
+                if child.exitcode and not (first and isinstance(call.error, failed[1])):
+                    stop = None if first else ("launcher", probe.now())
+                    speak_for(Path(notes, str(child.pid)), child.pid, child.exitcode, stop)
 
     def patch_agent(module: Any) -> None:  # private: torch 2.8 to 2.16
         probe.observe(module.LocalElasticAgent, "_monitor_workers", monitor)
+        probe.observe(module.PContext, "close", close)
 
     spawning = sys.modules["torch.multiprocessing.spawn"]
     probe.observe(spawning, "start_processes", spawn)
@@ -65,7 +88,11 @@ def install(probe: Probe) -> None:
     probe.when_imported("torch.distributed.elastic.agent.server.local_elastic_agent", patch_agent)
 
 
-def leave_note(identity: Identity) -> None:
+def _agents_note(context: Any, local_rank: int) -> Path:
+    return Path(context.error_files[local_rank]).with_name(_AGENTS_NOTE)
+
+
+def leave_note(probe: Probe) -> None:
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
     if _spawners_folder is not None:
         note = Path(_spawners_folder, str(os.getpid()))
@@ -73,8 +100,7 @@ def leave_note(identity: Identity) -> None:
         note = Path(error_file).with_name(_AGENTS_NOTE)
     else:
         return
-    with contextlib.suppress(OSError):
-        note.write_text(json.dumps(identity._asdict()))
+    probe.process.leave_note(note)
 
 
 @functools.cache

@@ -52,8 +52,8 @@ def of(analysis: Analysis, earlier: list[Run]) -> Budget | None:
         return None
     restart = 0.0
     if earlier:
-        since_first = _process_start(analysis.run) - min(map(_process_start, earlier))
-        restart = max(since_first - sum(map(_seconds_in_steps, earlier)), 0.0)
+        since_first = process_start(analysis.run) - min(map(process_start, earlier))
+        restart = max(since_first - sum(map(seconds_in_steps, earlier)), 0.0)
     goodput = parts["compute"] / (wall + setup + restart)
     return Budget(wall, parts, setup, _mean(ranks, names.RUN_TEARDOWN), restart, goodput)
 
@@ -66,11 +66,11 @@ def _mean(ranks: list[Rank], name: str) -> float:
     return fmean(float(rank.summary.get(name, 0.0)) for rank in ranks)
 
 
-def _seconds_in_steps(run: Run) -> float:
+def seconds_in_steps(run: Run) -> float:
     return max((rank.totals.seconds for rank in run.ranks.values() if rank.totals), default=0.0)
 
 
-def _process_start(run: Run) -> float:
+def process_start(run: Run) -> float:
     """In seconds since 1970. Where no rank says, the start of its first span."""
     starts = [
         rank.totals.written_at / 1e9

@@ -12,7 +12,7 @@ def standing_stall(rank: Rank) -> Stall | None:
     stall = rank.stall
     if stall is None or rank.went_on_at > stall.span.end:
         return None
-    finished = rank.exit and rank.exit.error is None and not standing_error(rank)
+    finished = rank.exit and rank.exit.error is None and not (standing_error(rank) or rank.stop)
     return None if finished else stall
 
 
@@ -38,9 +38,17 @@ def lost_peers(run: Run) -> set[int]:
         if (call := standing_error(rank)) and not timed_out(call):
             peer = call.attributes.get(names.PEER)
             peers |= run.members[str(call.attributes.get(names.GROUP))] if peer is None else {peer}
-    return {n for n in peers if n not in run.ranks or not standing_error(run.ranks[n])}
+    return {
+        n
+        for n in peers
+        if n not in run.ranks or not (standing_error(run.ranks[n]) or run.ranks[n].stop)
+    }
 
 
 def without_exit(run: Run) -> list[int]:
     """The ranks that are still running, or were killed with no launcher to say so."""
-    return [n for n, rank in run.ranks.items() if rank.exit is None and rank.exit_code is None]
+    return [
+        n
+        for n, rank in run.ranks.items()
+        if not (rank.exit or rank.stop) and rank.exit_code is None
+    ]

@@ -13,6 +13,7 @@ from torch_otel.report.load.run import Run
 
 CLOCK_SKEW_NS = 600 * 10**9
 """How far apart two hosts' clocks may be."""
+_MOST_RUNS_IN_BETWEEN = 4
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Loaded:
     status: int | None = None
     """The job's exit status, where we ran it."""
     earlier: list[Run] = field(default_factory=list)
-    """The run's attempts before this one."""
+    """The attempts before this one, oldest first."""
 
 
 class Attempts:
@@ -72,7 +73,15 @@ class Attempts:
     def settled(self) -> bool:
         """Whether reading older runs could no longer change the choice."""
         best = self.best()
-        return best is not None and best.is_a_job and not best.is_joining
+        if best is None or not best.is_a_job or best.is_joining:
+            return False
+        # An earlier attempt may have left nothing, so the search for them has an end.
+        searched = len(self._runs) > 2 * best.restart_count + _MOST_RUNS_IN_BETWEEN
+        return searched or len(self._before(best)) >= best.restart_count
+
+    def _before(self, best: Run) -> list[Run]:
+        earlier = (run for run in self._runs.values() if run.is_a_job and best.follows(run))
+        return sorted(earlier, key=lambda run: run.start)
 
     def loaded(self, source: str, notes: list[str]) -> Loaded:
         best = self.best()
@@ -88,9 +97,7 @@ class Attempts:
             for run, attempt in newest_first
             if attempt not in taken
         ]
-        attempts = (run for run in self._runs.values() if run.run_id == best.run_id)
-        earlier = [run for run in attempts if run.is_a_job and run.end <= best.start]
-        return Loaded(best, list(dict.fromkeys(others)), notes, earlier=earlier)
+        return Loaded(best, list(dict.fromkeys(others)), notes, earlier=self._before(best))
 
     def _gather_joining(self, best: Run) -> set[str]:
         """Until they have joined, hosts have ids of their own. Returns the attempts now in `best`."""

@@ -19,11 +19,12 @@ _DATA_FILE = re.compile(r"\.(jsonl?|ndjson)(\.\d+)?(\.gz)?$", re.IGNORECASE)
 _OWN_METRICS = re.compile(r"\.metrics\.\d+\.jsonl")
 
 
-def load(source: Path, wanted: str | None, on_progress: OnProgress) -> Loaded:
-    runs, notes = Attempts(wanted), list[str]()
+def load(sources: list[Path], wanted: str | None, on_progress: OnProgress) -> Loaded:
+    """From one file, or from any number of folders."""
+    runs, notes, source = Attempts(wanted), list[str](), sources[-1]
     batches = [[source]]
     if source.is_dir():
-        batches = _batches(source, runs)
+        batches = _batches(sources, runs)
         if not batches and not runs.starts:
             raise InputError(f"{source}: no .jsonl or .json files of traces in this folder")
     for paths in batches:
@@ -33,11 +34,11 @@ def load(source: Path, wanted: str | None, on_progress: OnProgress) -> Loaded:
     return runs.loaded(str(source), notes)
 
 
-def _batches(folder: Path, runs: Attempts) -> list[list[Path]]:
+def _batches(folders: list[Path], runs: Attempts) -> list[list[Path]]:
     """The files of each run, newest first. A run's own files are known by their first span."""
     by_run: dict[tuple[str, str], list[Path]] = {}
     mixed = []
-    for path in sorted(folder.rglob("*")):
+    for path in sorted(path for folder in folders for path in folder.rglob("*")):
         if not _DATA_FILE.search(path.name) or _OWN_METRICS.search(path.name) or not path.is_file():
             continue
         if path.name.startswith("._"):

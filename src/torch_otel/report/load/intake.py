@@ -18,6 +18,7 @@ from torch_otel.report.load.run import (
     Run,
     Signature,
     Stall,
+    Stop,
     Totals,
     Waiting,
 )
@@ -110,6 +111,9 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
     if names.WORLD_SIZE in found:
         run.world_size = max(run.world_size, _whole(found[names.WORLD_SIZE], names.WORLD_SIZE))
         rank.host = str(found.get(names.HOST, "")) or rank.host
+        if names.LAUNCH_ID in found:
+            run.launch_ids.add(str(found[names.LAUNCH_ID]))
+            run.restart_count = max(run.restart_count, int(found.get(names.RESTART_COUNT, 0)))
     if names.HISTORY + "step" in found:
         _add_history(rank, found)
     if names.RUN_GROUPS in found:
@@ -126,10 +130,9 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
     if span.name == names.STALL:
         _add_stall(run, span, number, rank)
     elif span.name == names.RANK_EXIT:
-        if names.EXIT_CODE in found:
-            rank.exit_code = int(found[names.EXIT_CODE])
-        else:
-            rank.exit = span
+        _add_exit(run, span, number, rank)
+    elif span.name == names.PROGRESS:
+        rank.went_on_at = max(rank.went_on_at, span.end)
     elif span.name == names.EPOCH:
         for name, rate in _prefixed(found, names.EPOCH_THROUGHPUT).items():
             run.epochs[name].append(rate)
@@ -208,6 +211,26 @@ def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
                 rank.last_traced = span
 
 
+def _add_exit(run: Run, span: Span, number: int, rank: Rank) -> None:
+    found = span.attributes
+    if names.EXIT_CODE not in found:
+        rank.exit = span
+        return
+    rank.launchers_word = span
+    if names.STOPPED_BY in found:
+        rank.stop = Stop(str(found[names.STOPPED_BY]), span.start, int(found[names.EXIT_CODE]))
+    else:
+        rank.exit_code = int(found[names.EXIT_CODE])
+        rank.oom_kills = int(found[names.OOM_KILLS]) if names.OOM_KILLS in found else None
+    _match_listed(run, number, list(map(json.loads, found.get(names.LAST_CALLS) or ())))
+
+
+def _match_listed(run: Run, number: int, calls: list[dict[str, Any]]) -> None:
+    for call in calls:
+        raw = str(call["operation"]), int(call["size"]), call.get("dtype"), "sparse" in call
+        _match(run, str(call["group"]), int(call["sequence"]), number, raw, -1.0, "")
+
+
 def _add_stall(run: Run, span: Span, number: int, rank: Rank) -> None:
     def entries(name: str) -> list[dict[str, Any]]:
         return [json.loads(entry) for entry in span.attributes.get(name) or ()]
@@ -215,9 +238,7 @@ def _add_stall(run: Run, span: Span, number: int, rank: Rank) -> None:
     groups, in_flight = entries(names.STALL_GROUPS), entries(names.STALL_IN_FLIGHT)
     for group in groups:
         run.members[str(group["group"])].update(ranks.unpack(group["ranks"]))
-    for call in in_flight + entries(names.STALL_HISTORY):
-        raw = str(call["operation"]), int(call["size"]), call.get("dtype"), "sparse" in call
-        _match(run, str(call["group"]), int(call["sequence"]), number, raw, -1.0, "")
+    _match_listed(run, number, in_flight + entries(names.STALL_HISTORY))
     if rank.stall is None or span.end > rank.stall.span.end:
         rank.stall = Stall(
             span,

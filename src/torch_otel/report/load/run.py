@@ -114,6 +114,15 @@ class Stall:
         return None if doing is None else str(doing)
 
 
+class Stop(NamedTuple):
+    """Someone told a rank to end, so how it then ended is a consequence."""
+
+    by: str
+    """`launcher`, or `signal` for a preemption or Ctrl-C."""
+    at: int
+    exit_code: int
+
+
 class Stage(NamedTuple):
     """A rank's part in a pipeline, as its schedule gave it."""
 
@@ -170,6 +179,12 @@ class Rank:
     failed_step: Span | None = None
     exit: Span | None = None
     exit_code: int | None = None
+    """From its launcher. None if it was stopped."""
+    stop: Stop | None = None
+    launchers_word: Span | None = None
+    """The `rank.exit` that its launcher wrote for it."""
+    oom_kills: int | None = None
+    """In its cgroup, from when it joined to its death."""
     went_on_at: int = 0
     """The last time that its training thread is known to have been working."""
 
@@ -202,6 +217,8 @@ class Run:
     def __init__(self, run_id: str, attempt_id: str) -> None:
         self.run_id, self.attempt_id = run_id, attempt_id
         self.start, self.end = 1 << 63, 0
+        self.launch_ids: set[str] = set()
+        self.restart_count = 0
         self.spans = 0
         self.world_size = 1
         self.ranks: dict[int, Rank] = defaultdict(Rank)
@@ -238,6 +255,17 @@ class Run:
             return False
         traced = any(rank.traced for rank in self.ranks.values())
         return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
+
+    @property
+    def was_signalled(self) -> bool:
+        """From outside, as by a preemption or Ctrl-C."""
+        return any(rank.stop and rank.stop.by == "signal" for rank in self.ranks.values())
+
+    def follows(self, other: Run) -> bool:
+        """Whether `other` is an earlier attempt of the same run or the same launch."""
+        related = other.run_id == self.run_id or not other.launch_ids.isdisjoint(self.launch_ids)
+        restarted = other.run_id == self.run_id or other.restart_count < self.restart_count
+        return related and restarted and other.start < self.start and other.end < self.end
 
     @property
     def is_joining(self) -> bool:

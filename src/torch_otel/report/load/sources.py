@@ -30,7 +30,7 @@ def load(
         if not path.exists():
             hint = "; a Jaeger URL starts with http://" if re.search(r":\d+", source) else ""
             raise InputError(f"{source}: no such file or folder{hint}")
-        return files.load(path, wanted, on_progress)
+        return files.load([path], wanted, on_progress)
     except OSError as error:
         raise InputError(f"{source}: {error.strerror}") from None
 

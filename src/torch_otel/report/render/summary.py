@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from torch_otel.report import rules
+from torch_otel.report import rules, words
 from torch_otel.report.analysis import (
     Analysis,
     budget,
@@ -17,7 +17,7 @@ from torch_otel.report.analysis import (
 )
 from torch_otel.report.analysis.replay import Replay
 from torch_otel.report.load.attempts import Loaded
-from torch_otel.report.rules import verdict
+from torch_otel.report.rules import restarts, verdict
 from torch_otel.report.rules.bottleneck import Bottleneck
 from torch_otel.report.rules.finding import Finding
 
@@ -31,6 +31,10 @@ def summarize(analysis: Analysis, loaded: Loaded) -> Json:
     bottlenecks, layout = rules.bottlenecks(analysis, findings), analysis.layout
     spent = budget.of(analysis, loaded.earlier)
     lead = _lead(findings, bottlenecks, planned, spent)
+    earlier = restarts.of(loaded)
+    crashed = [(number, each) for number, each in enumerate(earlier, 1) if each.findings]
+    if crashed and all(each.kind == "straggler" for each in findings):
+        lead = f"The job was restarted {words.count(len(earlier), 'time')}. {crashed[-1][1].sentence(crashed[-1][0])}"
     return {
         "run_id": run.run_id,
         "attempt_id": run.attempt_id,
@@ -41,6 +45,14 @@ def summarize(analysis: Analysis, loaded: Loaded) -> Json:
         "findings": [_flat(finding) for finding in findings],
         "bottlenecks": [
             {**vars(each), "where": each.where and each.where._asdict()} for each in bottlenecks
+        ],
+        "restarts": [
+            {
+                **each._asdict(),
+                "findings": list(map(_flat, each.findings)),
+                "summary": each.sentence(number),
+            }
+            for number, each in enumerate(earlier, 1)
         ],
         "budget": spent and spent._asdict(),
         "layout": layout.sizes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch_otel.report.render.summary import Json
 MOST_RANKS = 16
 _MOST_CALL_ROWS = 32
 _MOST_TABLES = 20
+_MOST_LINES = 8
 
 
 class Table(NamedTuple):
@@ -40,8 +42,11 @@ def shown_ranks(report: Json, most: int = MOST_RANKS) -> list[int]:
 def entries(report: Json) -> list[Json]:
     """The findings and the bottlenecks in one shape, with the verdict's first."""
     bottlenecks = [{**each, "kind": "bottleneck", "stacks": {}} for each in report["bottlenecks"]]
+    earlier = [each for restart in report["restarts"] for each in restart["findings"]]
+    leading = [each for each in earlier if report["verdict"].endswith(each["summary"])][-1:]
     found = [
-        {**each, "lines": _lines_of_code(each)} for each in (*report["findings"], *bottlenecks)
+        {**each, "lines": _lines_of_code(each), "stacks": _stacks(each)}
+        for each in (*report["findings"], *leading, *bottlenecks)
     ]
     found.sort(key=lambda each: not report["verdict"].endswith(each["summary"]))
     if found and report["verdict"].endswith(found[0]["summary"]):
@@ -50,12 +55,26 @@ def entries(report: Json) -> list[Json]:
 
 
 def _lines_of_code(entry: Json) -> list[str]:
+    def line(place: Json) -> str:
+        code = f": {place['code']}" if place["code"] else ""
+        return f"{place['file']}:{place['line']}, in {place['function']}{code}"
+
     where = entry["where"] or {}
-    return [
-        f"{place['file']}:{place['line']}, in {place['function']}"
-        + (f": {place['code']}" if place["code"] else "")
-        for place in ([where] if "file" in where else where.values())
-    ]
+    if "file" in where:
+        return [line(where)]
+    ranks = defaultdict(list)
+    for rank, place in where.items():
+        ranks[line(place)].append(int(rank))
+    return [f"{words.rank_list(each)} at {text}" for text, each in ranks.items()][:_MOST_LINES]
+
+
+def _stacks(entry: Json) -> dict[str, str]:
+    """By the ranks that have it, so that each shows once."""
+    same = entry.get("same_stack", {})
+    return {
+        words.sentence(words.rank_list(same.get(rank, [int(rank)]))): stack
+        for rank, stack in entry["stacks"].items()
+    }
 
 
 def budget_lines(report: Json) -> list[str]:
@@ -70,6 +89,9 @@ def budget_lines(report: Json) -> list[str]:
             f"Time: {words.seconds(budget['wall'])} from the first step to the last: {parts}."
         )
         lines.append(f"Goodput: {budget['goodput']:.0%}, with {outside}.")
+    lines += [
+        each["summary"] for each in report["restarts"] if each["summary"] not in report["verdict"]
+    ]
     if flops:
         rate = f"{flops['per_second_per_rank'] / 1e12:.3g} TFLOP/s a rank ({flops['source']})"
         use = "Set OTEL_PYTHON_TORCH_PEAK_FLOPS for its share of the peak"

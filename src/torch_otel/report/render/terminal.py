@@ -46,6 +46,10 @@ def render(report: Json, terminal: Console | None = None) -> str:
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
 
 
+def render_first_finding(report: Json) -> str:
+    return "".join(f"{line.plain}\n" for line in _finding(tables.entries(report)[0]))
+
+
 def _blocks(report: Json, width: int | None) -> Iterator[Text | rich.table.Table]:
     findings = tables.entries(report)
     if not findings:
@@ -74,8 +78,8 @@ def _finding(finding: Json) -> Iterator[Text]:
     yield from (_text(f"  - {line}") for line in finding["evidence"])
     yield from (_text(f"  Where: {line}") for line in finding["lines"])
     yield _text(f"  Next: {finding['advice']}")
-    for rank, stack in finding["stacks"].items():
-        yield _text(f"  Rank {rank}, innermost call last:")
+    for ranks, stack in finding["stacks"].items():
+        yield _text(f"  {ranks}, innermost call last:")
         yield from (_text(f"  {line}") for line in stack.splitlines()[-_STACK_LINES:])
     yield Text()
 

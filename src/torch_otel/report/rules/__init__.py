@@ -20,6 +20,7 @@ from torch_otel.report.rules import (
     mismatches,
     other_work,
     oversubscription,
+    patterns,
     pipeline_bubble,
     recompilation,
     redundant_sync,
@@ -86,8 +87,9 @@ def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]
 
 def diagnose(analysis: Analysis) -> list[Finding]:
     """One explanation of why the job stopped, and then every reason why it was slow."""
+    return why_it_stopped(analysis) + [each for rule in WHY_IT_IS_SLOW for each in rule(analysis)]
 
-    def apply(rules: tuple[Rule, ...]) -> list[Finding]:
-        return [finding for rule in rules for finding in rule(analysis)]
 
-    return next(filter(None, map(apply, WHY_IT_STOPPED)), []) + apply(WHY_IT_IS_SLOW)
+def why_it_stopped(analysis: Analysis) -> list[Finding]:
+    lines = ([each for rule in rules for each in rule(analysis)] for rules in WHY_IT_STOPPED)
+    return patterns.explain(analysis, next(filter(None, lines), []))

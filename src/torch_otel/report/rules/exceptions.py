@@ -22,6 +22,8 @@ def find(analysis: Analysis) -> list[Finding]:
 def _raised_its_own(rank: Rank, exit_span: Span) -> bool:
     if exit_span.error is None or failures.error_type(exit_span).endswith(_CONSEQUENCES):
         return False
+    if rank.stop and rank.stop.at < exit_span.start:  # both times are from one host
+        return False
     call = standing_error(rank)
     rejected = call is not None and not call.attributes.get(names.SEQUENCE) and call.name != "recv"
     return call is None or rejected  # a call that the backend refused is the rank's own doing

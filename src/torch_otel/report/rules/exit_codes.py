@@ -22,7 +22,7 @@ def find(analysis: Analysis) -> list[Finding]:
             or (rank.exit and rank.exit.error is not None)
         )
     }
-    if not ended:
+    if not ended or run.was_signalled:
         return []
     code = min(ended.values())  # a signal before an exit status
     ranks = sorted(number for number in ended if ended[number] == code)
@@ -31,6 +31,11 @@ def find(analysis: Analysis) -> list[Finding]:
         return [failures.finding(analysis, ranks, "exited", summary, "Read the end of its output.")]
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     advice = failures.SIGNAL_ADVICE.get(name, "Read its standard error, and its host's system log.")
+    if name == "SIGKILL" and run.ranks[ranks[0]].oom_kills == 0:
+        advice = (
+            "The kernel counted no out-of-memory kill in its cgroup. "
+            "Look at the scheduler's log, and for a person or daemon that sent it."
+        )
     if code == failures.ABORTED and "nccl" in run.backend:
         advice = failures.ABORTED_ON_NCCL
     return [

@@ -59,6 +59,8 @@ def finding(analysis: Analysis, ranks: list[int], cause: str, summary: str, advi
         failure.evidence.append(
             f"Collectives then failed on {words.rank_list(after)}, as a result."
         )
+    if stopped := [n for n, rank in run.ranks.items() if n not in ranks and rank.stop]:
+        failure.evidence.append(f"The launcher then stopped {words.rank_list(stopped)}.")
     traced = {n: run.ranks[n].traced for n in ranks if n in run.ranks}
     if steps := [analysis.step_number(n, max(own)) for n, own in traced.items() if own]:
         failure.evidence.append(f"Its last traced step to complete was {min(steps)}.")

@@ -36,6 +36,8 @@ class Finding:
     """A known way for a job to go wrong that the evidence fits."""
     where: dict[str, Place] | None = None
     """By rank."""
+    same_stack: dict[str, list[int]] = field(default_factory=dict)
+    """For each of `stacks`, the ranks at fault that have it."""
 
 
 def hosts(run: Run, ranks: Collection[int]) -> list[str]:

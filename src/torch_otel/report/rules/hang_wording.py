@@ -72,16 +72,9 @@ def describe(
 def stacks_of(run: Run, ranks: set[int], stalls: dict[int, Stall]) -> dict[int, str]:
     """Where each was when it stalled, or else when the user lost patience."""
     stacks = {n: end.stack for n in ranks & run.ranks.keys() if (end := run.ranks[n].interrupted)}
-    return stacks | {n: _stack(stalls[n]) for n in ranks & stalls.keys()}
-
-
-def _stack(stall: Stall) -> str:
-    """On a device, `backward()` goes on in autograd's thread, so its frames are the innermost."""
-    found = stall.span.attributes
-    stack = str(found.get(names.STACK, ""))
-    if autograd := found.get(names.STALL_AUTOGRAD_STACK):
-        stack += f"  Then on autograd's thread:\n{autograd}"
-    return stack
+    return stacks | {
+        n: str(stalls[n].span.attributes.get(names.STACK, "")) for n in ranks & stalls.keys()
+    }
 
 
 def _aborted_by_nccl(run: Run, stalls: dict[int, Stall]) -> list[int]:

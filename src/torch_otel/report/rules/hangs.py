@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from statistics import median
 
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis, waits
 from torch_otel.report.analysis.endings import standing_error, timed_out
@@ -12,6 +13,11 @@ from torch_otel.report.load.run import Run, Stall, Waiting
 from torch_otel.report.rules import thresholds
 from torch_otel.report.rules.finding import Finding, who
 from torch_otel.report.rules.hang_wording import describe, name_of, stacks_of
+
+_FROZEN = "native code holds the GIL, or the process is stopped"
+_FROZEN_ADVICE = (
+    "No Python thread runs there, so we have no stack. Take one with py-spy dump --native."
+)
 
 
 def find(analysis: Analysis) -> list[Finding]:
@@ -66,11 +72,26 @@ def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadloc
         advice = "These ranks wait for each other. Issue collectives in one order on every rank."
     elif silent == origins:
         advice = "Check that the process and its host are alive, and take its stack with py-spy."
-    summary = f"{who(run, origins)} never arrived at {name_of(analysis, missed)}"
+    summary = f"{who(run, origins)} never arrived at {name_of(analysis, missed := _owed(missed))}"
+    if _are_unresponsive(origins, stalls):
+        summary, advice = f"{summary} because {_FROZEN}", _FROZEN_ADVICE
     if _are_computing(origins, stalls):
         summary += " because the GPU is stuck in earlier work"
         return _stuck_device(analysis, origins, summary, evidence, stalls, missed)
     return describe(analysis, origins, "not_arrived", summary, advice, evidence, stalls, missed)
+
+
+def _owed(call: Waiting) -> Waiting:
+    """A rank that waits to receive is owed a send."""
+    other_end = {"send": "recv", "recv": "send"}
+    return call._replace(operation=other_end.get(call.operation, call.operation))
+
+
+def _are_unresponsive(ranks: set[int], stalls: dict[int, Stall]) -> bool:
+    return all(
+        rank in stalls and names.STALL_UNRESPONSIVE in stalls[rank].span.attributes
+        for rank in ranks
+    )
 
 
 def _are_computing(ranks: set[int], stalls: dict[int, Stall]) -> bool:
@@ -121,6 +142,9 @@ def _stuck_elsewhere(analysis: Analysis, stalls: dict[int, Stall]) -> Finding:
             f"{who(run, stalls)} has a stuck GPU, whose stream stopped in the middle of its work"
         )
         return _stuck_device(analysis, set(stalls), summary, [], stalls, None)
+    if frozen := {rank for rank in stalls if _are_unresponsive({rank}, stalls)}:
+        summary = f"{who(run, frozen)} stopped making progress because {_FROZEN}"
+        return describe(analysis, frozen, "unknown", summary, _FROZEN_ADVICE, [], stalls, None)
     for group in {
         g for stall in stalls.values() for g, done in stall.completed.items() if done is None
     }:

@@ -10,7 +10,7 @@ from torch_otel.report.rules.finding import Finding, who
 
 def find(analysis: Analysis) -> list[Finding]:
     run = analysis.run
-    if any(rank.interrupted for rank in run.ranks.values()):
+    if run.was_signalled or any(rank.interrupted for rank in run.ranks.values()):
         return []
     crashed = {n: r.exit for n, r in run.ranks.items() if r.exit and r.exit.error is not None}
     if early := lost_peers(run) - crashed.keys():

@@ -19,6 +19,11 @@ _UNMEASURED = {
 def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     """An all-clear, but only as far as the data goes."""
     run = loaded.run
+    if run.was_signalled:
+        return (
+            "A signal from outside, such as a preemption or Ctrl-C, stopped the job "
+            f"after {analysis.steps} steps. No rank is at fault."
+        )
     if run.world_size > 1 and (unseen := _unmeasured(analysis)):
         ended = f"The job ended with status {loaded.status}. " if loaded.status else ""
         return f"{ended}No hang, mismatch or failure shows, but a straggler can't be ruled out: {unseen}."
@@ -74,6 +79,10 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
         lines.append(f"The budget may count waiting as compute: {unseen}.")
     if interrupted := [n for n, rank in run.ranks.items() if rank.interrupted]:
         lines.append(f"SIGINT (Ctrl-C) ended {words.rank_list(interrupted)}.")
+    if killed := [n for n, rank in run.ranks.items() if rank.stop and not rank.exit]:
+        lines.append(
+            f"A signal ended {words.rank_list(killed)}, so the last seconds may be missing."
+        )
     if silent := without_exit(run):
         lines.append(
             f"No exit is recorded for {words.rank_list(silent)}, so the last steps may be missing."

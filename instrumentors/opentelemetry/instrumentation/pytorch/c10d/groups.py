@@ -109,7 +109,7 @@ class Groups:
             if backend != "fake":
                 warn_once("the rendezvous store can't be used, so each rank has its own traces")
         process.add_facts({names.BACKEND: backend, **_backend_version(backend)})
-        launchers.leave_note(process.identity)
+        launchers.leave_note(self._probe)
 
     def _describe(self, process_group: Any) -> Known:
         if not self._worlds and c10d.is_initialized():
@@ -147,7 +147,7 @@ def install(probe: Probe, groups: Groups) -> None:
                 _first_given(rank, os.environ.get("RANK"), process.identity.rank),
                 _first_given(size, os.environ.get("WORLD_SIZE"), process.identity.world_size),
             )
-            launchers.leave_note(process.identity)
+            launchers.leave_note(probe)
         asked = _asked(range(process.identity.world_size), call.argument(0, "backend"), timeout)
         with probe.operation(call, names.INIT_PROCESS_GROUP, asked) as operation:
             yield
@@ -157,9 +157,11 @@ def install(probe: Probe, groups: Groups) -> None:
                 process.announce()
 
     def create(call: Call, members: Any, backend: Any, timeout: Any) -> Iterator[None]:
-        asked = _asked(members, backend, timeout)
+        asked = {**_asked(members, backend, timeout), **probe.call_site()}
         if dimension := _mesh_dimension(call.kwargs.get("group_desc")):
             asked[names.MESH_DIMENSION] = dimension
+        if call.kwargs.get("use_local_synchronization"):  # so only its members need make it
+            asked[names.GROUP_IS_LOCAL] = True
         with probe.operation(call, names.NEW_GROUP, asked) as operation:
             yield
             if isinstance(call.result, c10d.ProcessGroup):  # not on a rank outside the group

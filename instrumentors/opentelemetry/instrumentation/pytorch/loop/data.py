@@ -10,6 +10,7 @@ import torch
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import batches
 from torch.utils.data import dataloader
+from torch.utils.data._utils import worker
 
 from torch_otel.model import names
 from torch_otel.model.records import Attributes
@@ -35,6 +36,11 @@ def install(probe: Probe) -> None:
         yield from _fetch(probe, call, loader, opening=True)
         if isinstance(call.result, tuple(iterators)):
             passes[call.result] = loader  # persistent workers reuse one iterator for every pass
+        if workers := getattr(call.result, "_workers", None):  # torch 2.8 to 2.16
+            probe.loop.loader_started_workers([each.pid for each in workers])
+
+    def start_worker(call: Call) -> None:
+        probe.process.publish_worker_stack()
 
     def next_batch(call: Call) -> Iterator[None] | None:
         loop, iterator = probe.loop, call.args[0]
@@ -52,6 +58,7 @@ def install(probe: Probe) -> None:
         probe.observe(module.StatefulDataLoader, "__iter__", start_pass)
 
     patch(dataloader.DataLoader, dataloader._BaseDataLoaderIter)  # torch 2.8 to 2.16
+    probe.observe(worker, "_worker_loop", start_worker)  # torch 2.8 to 2.16
     probe.when_imported("torchdata.stateful_dataloader", patch_stateful)
     probe.when_imported("torchdata.nodes.loader", lambda m: patch(m.Loader, m.LoaderIterator))
 

@@ -18,6 +18,11 @@ def install(probe: Probe) -> None:
         if isinstance(call.result, int | float):
             probe.loop.add_trainer_flops(call.result)
 
+    def hugging_face_event(call: Call) -> Iterator[None]:
+        yield
+        if getattr(call.result, "should_training_stop", False):
+            probe.loop.trainer_is_stopping()
+
     def lightning_batch(call: Call) -> None:
         probe.loop.set_global_step(int(call.args[0].trainer.global_step))
 
@@ -27,6 +32,7 @@ def install(probe: Probe) -> None:
 
     def patch_callbacks(module: Any) -> None:
         probe.observe(module.CallbackHandler, "on_step_begin", hugging_face_step)
+        probe.observe(module.CallbackHandler, "call_event", hugging_face_event)
 
     def patch_trainer(module: Any) -> None:
         probe.observe(module.Trainer, "evaluate", evaluate)

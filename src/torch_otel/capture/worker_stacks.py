@@ -1,0 +1,63 @@
+"""Lets a stalled rank see where its loader's workers are, with no signal and no file on disk.
+
+A thread in each worker now and then writes the worker's stack to a file in memory, which the rank
+opens through /proc. So it needs Linux.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch_otel.capture import places
+from torch_otel.capture.guard import guarded
+from torch_otel.model.limits import MOST_TEXT
+
+_NAME = "torch-otel-worker-stack"
+_LOOKS_IN_A_TIMEOUT = 3
+
+
+def publish(stall_timeout: float) -> None:
+    """In a worker, on the thread that loads."""
+    if stall_timeout and hasattr(os, "memfd_create"):
+        given = os.memfd_create(_NAME), threading.get_ident(), stall_timeout / _LOOKS_IN_A_TIMEOUT
+        threading.Thread(
+            target=_keep_writing, args=given, name="torch-otel-worker", daemon=True
+        ).start()
+
+
+def first_busy(pids: Iterable[int]) -> str:
+    """In the rank: the stack of a worker that was making a batch, if any was."""
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for path in Path(f"/proc/{pid}/fd").iterdir():
+                if _NAME in os.readlink(path) and (text := path.read_text(errors="replace")):
+                    return text
+    return ""
+
+
+@guarded
+def _keep_writing(descriptor: int, ident: int, every_s: float) -> None:
+    while True:
+        time.sleep(max(every_s, 0.1))
+        text = _making_a_batch(ident).encode(errors="replace")
+        os.pwrite(descriptor, text, 0)
+        os.ftruncate(descriptor, len(text))
+
+
+def _making_a_batch(ident: int) -> str:
+    """The frames below the worker's own loop. Empty while it only waits to be asked for a batch."""
+    frame = places.all_frames().get(ident)
+    stack = list(traceback.extract_stack(frame)) if frame else []
+    loop = max(
+        (i for i, each in enumerate(stack) if each.name == "_worker_loop"), default=len(stack)
+    )
+    below = stack[loop + 1 :]
+    if not below or below[0].filename.endswith("queues.py"):
+        return ""
+    return "".join(traceback.format_list(below))[-MOST_TEXT:]

@@ -1,0 +1,102 @@
+"""Runs the job so that it can't tell that it has a parent in between."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torch_otel.model import settings
+
+_PASSED_ON = [
+    getattr(signal, name)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+_POLL_S = 0.05
+_SAME_SIGNAL_S = 0.4
+"""A signal to all of a job's processes reaches each of them within this time."""
+_PR_SET_PDEATHSIG = 1
+
+
+def run(
+    command: list[str], environment: dict[str, str], scratch: Path, meanwhile: Callable[[], object]
+) -> int:
+    """Returns its exit status as a shell would give it."""
+    receipts = scratch / "signals"
+    receipts.touch()
+    environment = {**environment, settings.RUNNER_SIGNALS: f"{os.getpid()} {receipts}"}
+    with _witness(receipts), receipts.open("rb", buffering=0) as received:
+        job = subprocess.Popen(
+            command, env=environment, close_fds=False, preexec_fn=_dying_with_us()
+        )
+        relay = _Relay(job.send_signal, received.read)
+        before = {n: signal.signal(n, lambda number, _: relay.add(number)) for n in _PASSED_ON}
+        try:
+            while job.poll() is None:
+                time.sleep(_POLL_S)
+                relay.pass_on()
+                meanwhile()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+    return job.returncode if job.returncode >= 0 else 128 - job.returncode
+
+
+class _Relay:
+    """Passes on a signal that was sent to us alone, and not one that the job got as well."""
+
+    def __init__(self, send: Callable[[int], None], read_receipts: Callable[[], bytes]) -> None:
+        self._send, self._read_receipts = send, read_receipts
+        self._waiting: list[tuple[int, float]] = []
+        self._seen_at: dict[int, float] = {}
+        self._sent_at: dict[int, float] = {}
+
+    def add(self, number: int) -> None:
+        self._waiting.append((number, time.monotonic()))
+
+    def pass_on(self) -> None:
+        now, never = time.monotonic(), float("-inf")
+        for number in self._read_receipts():
+            if now - self._sent_at.get(number, never) > _SAME_SIGNAL_S / 2:  # else it was ours
+                self._seen_at[number] = now
+        while self._waiting and now - self._waiting[0][1] > _SAME_SIGNAL_S:
+            number, came_at = self._waiting.pop(0)
+            if self._seen_at.get(number, never) < came_at - _SAME_SIGNAL_S:
+                self._sent_at[number] = now
+                self._send(number)
+
+
+@contextlib.contextmanager
+def _witness(receipts: Path) -> Iterator[None]:
+    """A process that nobody knows of. If it gets a signal, so did all, and a job that isn't Python too."""
+    waiting, holding = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.close(holding)
+            signal.set_wakeup_fd(os.open(receipts, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
+            for number in _PASSED_ON:
+                signal.signal(number, lambda *_: None)
+            os.read(waiting, 1)
+        finally:
+            os._exit(0)
+    try:
+        yield
+    finally:
+        os.close(waiting)
+        os.close(holding)
+        os.waitpid(pid, 0)
+
+
+def _dying_with_us() -> Callable[[], object] | None:
+    """SIGKILL can't be passed on, so the kernel is asked to."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

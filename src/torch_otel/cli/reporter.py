@@ -1,0 +1,90 @@
+"""The reports of `torch-otel run`: a verdict while the job hangs, and all of it at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+from torch_otel.cli import report
+from torch_otel.report import rules, words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.errors import MALFORMED, InputError
+from torch_otel.report.load import files
+from torch_otel.report.render import summary, terminal
+from torch_otel.report.render.progress import Progress
+
+_PEERS_STALL_WITHIN_S = 4.0
+
+
+class Reporter:
+    """It speaks only on the node that has rank 0. Nothing here may change the job's exit status."""
+
+    def __init__(self, notes: Path) -> None:
+        """Each rank adds a line to `notes` when it starts a file, and when it stalls."""
+        self._notes, self._read_up_to = notes, 0
+        self._recorded = False
+        self._folders: dict[Path, None] = {}
+        self._verdict_due_at: float | None = None
+        self._told: set[str] = set()
+        self._thread: threading.Thread | None = None
+
+    def watch(self) -> None:
+        """Call it often. It returns at once."""
+        self._read_notes()
+        due = self._verdict_due_at is not None and time.monotonic() > self._verdict_due_at
+        if due and self._folders and not (self._thread and self._thread.is_alive()):
+            self._verdict_due_at = None
+            given = (list(self._folders),)
+            self._thread = threading.Thread(target=self._tell_of_hang, args=given, daemon=True)
+            self._thread.start()
+
+    def finish(self, status: int) -> None:
+        self._read_notes()
+        if self._thread:
+            self._thread.join()
+        if not self._recorded:
+            print(
+                "torch-otel: nothing was recorded: no collective, step or checkpoint ran",
+                file=sys.stderr,
+            )
+        if not self._folders:
+            return
+        try:
+            with Progress() as progress:
+                loaded = files.load(list(self._folders), None, progress.update)
+            loaded.status = status
+            print(flush=True)
+            report.show(loaded, html=self._folder_of(loaded.run.run_id) / "report.html")
+        except (InputError, OSError) as error:
+            print(f"torch-otel: no report: {words.printable(str(error))}", file=sys.stderr)
+
+    def _folder_of(self, run_id: str) -> Path:
+        from torch_otel.export.files import run_folder
+
+        name = run_folder(run_id).name
+        return next((each for each in self._folders if each.name == name), list(self._folders)[-1])
+
+    def _read_notes(self) -> None:
+        with contextlib.suppress(OSError), self._notes.open("rb") as file:
+            file.seek(self._read_up_to)
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._read_up_to, self._recorded = self._read_up_to + len(line), True
+                folder, rank, stalled = json.loads(line)
+                if rank == 0:
+                    self._folders[Path(folder)] = None
+                if stalled and self._verdict_due_at is None:
+                    self._verdict_due_at = time.monotonic() + _PEERS_STALL_WITHIN_S
+
+    def _tell_of_hang(self, folders: list[Path]) -> None:
+        with contextlib.suppress(InputError, OSError, *MALFORMED):  # the last report will say why
+            loaded = files.load(folders, None, lambda done, total: None)
+            analysis = Analysis(loaded.run)
+            stuck = any(each.kind in ("hang", "mismatch") for each in rules.diagnose(analysis))
+            if stuck and loaded.run.attempt_id not in self._told:
+                self._told.add(loaded.run.attempt_id)
+                text = terminal.render_first_finding(summary.summarize(analysis, loaded))
+                report.write(f"\ntorch-otel: the job has stalled, and is still running.\n{text}")

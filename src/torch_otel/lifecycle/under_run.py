@@ -1,0 +1,68 @@
+"""What a process does so that `torch-otel run` makes no difference to the job."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from torch_otel.model import settings
+from torch_otel.process import sdk_internals
+
+_MOST_MADE = 1024
+
+
+class _StandIn:
+    """A provider, or something that one made. All of them can later be moved to another provider."""
+
+    def __init__(self, make: Callable[[Any], Any], parent: Any) -> None:
+        self._make, self._real = make, make(parent)
+        self._made: list[_StandIn] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("get_tracer", "get_meter") and not name.startswith("create_"):
+            return getattr(self._real, name)
+
+        def make(*args: Any, **kwargs: Any) -> _StandIn:
+            made = _StandIn(lambda parent: getattr(parent, name)(*args, **kwargs), self._real)
+            if len(self._made) < _MOST_MADE:
+                self._made.append(made)
+            return made
+
+        return make
+
+    def move_to(self, parent: Any) -> None:
+        self._real = self._make(parent)
+        for made in self._made:
+            made.move_to(self._real)
+
+
+@functools.cache
+def prepare() -> list[Any]:
+    """Returns the tracer and meter providers that the launcher made, which are ours from now on.
+
+    The job's own telemetry goes to them too, until it sets providers of its own.
+    """
+    _report_signals()
+    return sdk_internals.lend_global_providers(
+        lambda provider: _StandIn(lambda same: same, provider), _StandIn.move_to
+    )
+
+
+def _report_signals() -> None:
+    """Python writes the number of each signal that the job handles to this file. It is no handler."""
+    runner, _, path = os.environ.get(settings.RUNNER_SIGNALS, "").partition(" ")
+    if runner != str(os.getppid()):
+        return
+    with contextlib.suppress(OSError, ValueError):  # off the main thread
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
+        signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
+
+        def keep_children_out() -> None:
+            if (theirs := signal.set_wakeup_fd(-1)) != descriptor:
+                signal.set_wakeup_fd(theirs)
+
+        os.register_at_fork(after_in_child=keep_children_out)

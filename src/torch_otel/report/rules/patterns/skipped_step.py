@@ -1,0 +1,35 @@
+"""A rank dropped a batch's backward pass or its optimizer step."""
+
+from __future__ import annotations
+
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.scene import Scene
+from torch_otel.report.rules.finding import Finding
+from torch_otel.report.rules.patterns.explanation import (
+    Explanation,
+    alone,
+    is_out_of_step,
+    its_peers,
+)
+
+
+def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation | None:
+    skips = alone(scene, "skipped")
+    if not (skips and is_out_of_step(finding, scene)):
+        return None
+    first = min(skips.values(), key=lambda odd: odd["step"])
+    what = "skipped the optimizer step"
+    if first["skipped"] == "backward":
+        what = (
+            "ran a forward pass with no backward"
+            if first["forward"]
+            else "dropped a batch with no backward pass"
+        )
+    return Explanation(
+        "skipped_step",
+        skips,
+        f"{words.sentence(words.rank_list(skips))} {what} in step {first['step']}, "
+        f"and has been out of step since{its_peers(scene, skips)}.",
+        "Agree on a skip across ranks: all-reduce a flag, such as whether the loss is finite, and skip on all or none.",
+    )

@@ -1,0 +1,28 @@
+"""The group expects ranks that were never launched."""
+
+from __future__ import annotations
+
+from torch_otel.report import words
+from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.scene import Scene
+from torch_otel.report.rules.bottleneck import at
+from torch_otel.report.rules.finding import Finding
+from torch_otel.report.rules.patterns.explanation import Explanation
+
+
+def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation | None:
+    expected = analysis.run.world_size
+    joining = [each for each in scene.values() if "init_process_group" in each.stack]
+    launched = {each.trail.get("launched") for each in joining}
+    if len(joining) < len(scene) or len(launched) != 1:
+        return None
+    if (count := launched.pop()) is None or count >= expected:
+        return None
+    missing = range(count, expected)
+    return Explanation(
+        "world_size",
+        missing,
+        f"init_process_group{at(joining[0].place)} was told to wait for {expected} ranks and the launcher "
+        f"started {count}, so {words.rank_list(missing)} will never join.",
+        "Leave rank and world_size out, or take them from the variables RANK and WORLD_SIZE.",
+    )
