@@ -27,6 +27,10 @@ OWN_PROVIDERS = """
 from opentelemetry import metrics, trace
 tracer, counter = trace.get_tracer("job"), metrics.get_meter("job").create_counter("tokens")
 with tracer.start_as_current_span("before"): pass
+decorated = tracer.start_as_current_span("decorated")(lambda: None)
+assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+import copy, pickle
+tracer, counter = pickle.loads(pickle.dumps(tracer)), copy.deepcopy(counter)
 
 import torch_otel
 from opentelemetry.sdk.metrics import MeterProvider, export as metric_export
@@ -38,8 +42,9 @@ trace.set_tracer_provider(provider)
 metrics.set_meter_provider(MeterProvider([reader]))
 with torch_otel.step(), tracer.start_as_current_span("after"):
     counter.add(3)
+    decorated()
 assert trace.get_tracer_provider() is provider
-assert [span.name for span in spans.get_finished_spans()] == ["after"]
+assert [span.name for span in spans.get_finished_spans()] == ["decorated", "after"]
 assert '"value": 3' in reader.get_metrics_data().to_json()
 """
 

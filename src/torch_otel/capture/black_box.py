@@ -46,7 +46,10 @@ class BlackBox:
     """The job's threads note records, and our thread beats. Raises `OSError` as it is made."""
 
     def __init__(self, path: Path) -> None:
-        with path.open("w+b") as file:
+        path.unlink(
+            missing_ok=True
+        )  # to empty a file that is mapped would be a SIGBUS for its owner
+        with path.open("x+b") as file:
             file.write(bytes(_SIZE))  # or a full disk would be a SIGBUS at the first call
             file.flush()
             self._memory = mmap.mmap(file.fileno(), _SIZE)

@@ -80,10 +80,11 @@ class Loop:
     def begin_handover(self) -> float | None:
         """This thread is about to wait for something from another. None if that can't be a batch."""
         steps = self._threads.known()
-        return steps.mark() if steps and steps.is_between_phases else None
+        return steps.mark() if steps and steps.awaits_batch else None
 
     def batch_handed_over(self, start: float) -> None:
         steps = self._here()
+        steps.open.handed_over_in = steps.open.passes
         steps.phases.add_data_wait(start, steps.mark())
 
     # Phases

@@ -27,11 +27,18 @@ def read(device: Memory | None = None) -> Memory:
 
 
 def attributes(device: Memory | None = None) -> Attributes:
-    return {
+    sizes = {
         f"{names.MEMORY}{side}.{kind}": size
         for side, figures in read(device)._asdict().items()
         for kind, size in figures.items()
     }
+    return {**sizes, names.MEMORY_FILES: mapped_files()}
+
+
+def mapped_files() -> int:
+    """The part of the process's memory that the kernel can take back, such as a mapped dataset's."""
+    found = re.search(r"^RssFile:\s*(\d+)", _text(Path("/proc/self/status")), re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0
 
 
 def ran_out(error: BaseException) -> bool:

@@ -76,6 +76,8 @@ class OpenStep(Iteration):
     attributes: Attributes = field(default_factory=dict)
     trainer_flops: float = 0.0
     saw_forward: bool = False
+    handed_over_in: int | None = None
+    """How many backward passes it had when another thread last gave it a batch."""
     token: Any = None
 
 
@@ -132,6 +134,13 @@ class StepMachine:
         """Whether it is the training thread, and doing nothing that we know of."""
         busy = self.phases.current or self.fetching or self._schedule
         return self._trains and self.drives and not busy
+
+    @property
+    def awaits_batch(self) -> bool:
+        """Once it has one, what else it waits for is something else, such as rewards."""
+        step = self.open
+        has_one = step.fetched or step.saw_forward or step.handed_over_in == step.passes
+        return self.is_between_phases and not has_one
 
     def mark(self) -> float:
         """The time now. Only the driving thread's times are marked on the device."""

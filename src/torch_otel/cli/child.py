@@ -23,6 +23,12 @@ _POLL_S = 0.05
 _SAME_SIGNAL_S = 0.4
 """A signal to all of a job's processes reaches each of them within this time."""
 _PR_SET_PDEATHSIG = 1
+_WITNESS = """
+import os, signal, sys
+for number in map(int, sys.argv[1:]):
+    signal.signal(number, lambda number, _: os.write(1, bytes([number])))
+os.read(0, 1)
+"""
 
 
 def run(
@@ -42,7 +48,8 @@ def run(
             while job.poll() is None:
                 time.sleep(_POLL_S)
                 relay.pass_on()
-                meanwhile()
+                with contextlib.suppress(Exception):  # or the job would die with us
+                    meanwhile()
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
@@ -75,23 +82,13 @@ class _Relay:
 
 @contextlib.contextmanager
 def _witness(receipts: Path) -> Iterator[None]:
-    """A process that nobody knows of. If it gets a signal, so did all, and a job that isn't Python too."""
-    waiting, holding = os.pipe()
-    if (pid := os.fork()) == 0:
-        try:
-            os.close(holding)
-            signal.set_wakeup_fd(os.open(receipts, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
-            for number in _PASSED_ON:
-                signal.signal(number, lambda *_: None)
-            os.read(waiting, 1)
-        finally:
-            os._exit(0)
-    try:
+    """A process that nobody knows of. If it gets a signal, so did all, and a job that isn't Python too.
+
+    Its command line is unlike ours, or `pkill -f` would take it for us.
+    """
+    command = [sys.executable, "-I", "-S", "-c", _WITNESS, *(str(int(n)) for n in _PASSED_ON)]
+    with receipts.open("ab") as file, subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file):
         yield
-    finally:
-        os.close(waiting)
-        os.close(holding)
-        os.waitpid(pid, 0)
 
 
 def _dying_with_us() -> Callable[[], object] | None:

@@ -59,7 +59,7 @@ class Reporter:
             loaded.status = status
             print(flush=True)
             report.show(loaded, html=self._folder_of(loaded.run.run_id) / "report.html")
-        except (InputError, OSError) as error:
+        except Exception as error:
             print(f"torch-otel: no report: {words.printable(str(error))}", file=sys.stderr)
 
     def _folder_of(self, run_id: str) -> Path:
@@ -73,7 +73,10 @@ class Reporter:
             file.seek(self._read_up_to)
             for line in (line for line in file if line.endswith(b"\n")):
                 self._read_up_to, self._recorded = self._read_up_to + len(line), True
-                folder, rank, stalled = json.loads(line)
+                try:
+                    folder, rank, stalled = json.loads(line)
+                except ValueError:  # the disk was full as it was written
+                    continue
                 if rank == 0:
                     self._folders[Path(folder)] = None
                 if stalled and self._verdict_due_at is None:

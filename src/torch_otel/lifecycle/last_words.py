@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -33,8 +34,10 @@ class Stop(NamedTuple):
 
 
 def leave(recorder: Recorder, note: Path) -> None:
-    """In a rank, whenever its identity changes. Raises `OSError`."""
-    note.write_text(json.dumps([recorder.identity._asdict(), memory.oom_kills()]))
+    """In a rank, whenever its identity changes. Raises `OSError` or `ValueError`."""
+    if note.exists() and _is_another_live_process(json.loads(note.read_text())[2]):
+        return  # this is a script that the rank has started, with the rank's environment
+    note.write_text(json.dumps([recorder.identity._asdict(), memory.oom_kills(), os.getpid()]))
     if recorder.black_box is None:
         recorder.black_box = BlackBox(_box_beside(note))
 
@@ -49,7 +52,7 @@ class Speaker:
 
     def ended(self, note: Path, exit_code: int, stop: Stop | None) -> None:
         self._looks.pop(note, None)
-        identity, kills_before = json.loads(note.read_text())
+        identity, kills_before, _ = json.loads(note.read_text())
         entries = black_box.entries(_box_beside(note).read_bytes())
         details: Attributes = {names.EXIT_CODE: exit_code, names.LAST_CALLS: _last_calls(entries)}
         details[names.TRAIL] = Trail.from_black_box(entries).as_text()
@@ -87,6 +90,10 @@ class Speaker:
         writer.read_clock()
         writer.write(Planned(name, *ids, start, self._now(), details, failure, forced=True))
         threading.Thread(target=force_flush, args=(writer.provider,), daemon=True).start()
+
+
+def _is_another_live_process(pid: int) -> bool:
+    return pid != os.getpid() and Path(f"/proc/{pid}").exists()
 
 
 def _box_beside(note: Path) -> Path:

@@ -72,7 +72,7 @@ class Process:
 
     def leave_note(self, note: Path) -> None:
         """For the launcher to read if this rank dies or freezes."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             last_words.leave(self._runtime.recorder, note)
 
     def publish_worker_stack(self) -> None:

@@ -9,30 +9,62 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+from opentelemetry import trace
+
 from torch_otel.model import settings
 from torch_otel.process import sdk_internals
 
 _MOST_MADE = 1024
 
 
-class _StandIn:
-    """A provider, or something that one made. All of them can later be moved to another provider."""
+class _Tracer(trace.ProxyTracer):
+    """It looks for its provider at each span, so a decorator that is made early follows the job's too."""
+
+    @property
+    def _tracer(self) -> trace.Tracer:
+        provider = trace.get_tracer_provider()
+        return (provider.ours if isinstance(provider, _TracerProvider) else provider).get_tracer(
+            self._instrumenting_module_name,
+            self._instrumenting_library_version,
+            self._schema_url,
+            self._attributes,
+        )
+
+
+class _TracerProvider(trace.ProxyTracerProvider):
+    """Code that sets a provider only where none is set takes this for none."""
+
+    def __init__(self, ours: trace.TracerProvider) -> None:
+        self.ours = ours
+
+    def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
+        return _Tracer(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("ours"), name)
+
+
+class _Metering:
+    """A meter provider, a meter or an instrument. All can later be moved to another provider."""
 
     def __init__(self, make: Callable[[Any], Any], parent: Any) -> None:
         self._make, self._real = make, make(parent)
-        self._made: list[_StandIn] = []
+        self._made: list[_Metering] = []
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("get_tracer", "get_meter") and not name.startswith("create_"):
-            return getattr(self._real, name)
+        if name != "get_meter" and not name.startswith("create_"):
+            return getattr(vars(self).get("_real"), name)
 
-        def make(*args: Any, **kwargs: Any) -> _StandIn:
-            made = _StandIn(lambda parent: getattr(parent, name)(*args, **kwargs), self._real)
+        def make(*args: Any, **kwargs: Any) -> _Metering:
+            made = _Metering(lambda parent: getattr(parent, name)(*args, **kwargs), self._real)
             if len(self._made) < _MOST_MADE:
                 self._made.append(made)
             return made
 
         return make
+
+    def __deepcopy__(self, memo: object) -> _Metering:
+        return self
 
     def move_to(self, parent: Any) -> None:
         self._real = self._make(parent)
@@ -41,14 +73,16 @@ class _StandIn:
 
 
 @functools.cache
-def prepare() -> list[Any]:
+def prepare() -> tuple[Any, Any]:
     """Returns the tracer and meter providers that the launcher made, which are ours from now on.
 
     The job's own telemetry goes to them too, until it sets providers of its own.
     """
     _report_signals()
-    return sdk_internals.lend_global_providers(
-        lambda provider: _StandIn(lambda same: same, provider), _StandIn.move_to
+    lend = sdk_internals.lend_global_provider
+    return (
+        lend("traces", _TracerProvider, lambda lent, theirs: None),
+        lend("metrics", lambda ours: _Metering(lambda same: same, ours), _Metering.move_to),
     )
 
 

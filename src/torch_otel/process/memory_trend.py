@@ -23,7 +23,9 @@ class MemoryTrend:
             return
         if len(self._readings) >= _MOST_READINGS:
             self._readings, self._every_s = self._readings[::2], self._every_s * 2
-        self._readings.append((step, memory.read(device).usage))
+        usage = memory.read(device).usage
+        usage["process"] = usage.get("process", 0) - memory.mapped_files()
+        self._readings.append((step, usage))
         self._due_at, self._is_news = now + self._every_s, True
 
     def attributes(self) -> Attributes:

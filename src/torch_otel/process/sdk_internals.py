@@ -99,34 +99,32 @@ def has_meter_provider() -> bool:
     return not type(metrics.get_meter_provider()).__name__.endswith("ProxyMeterProvider")
 
 
-def lend_global_providers(
-    stand_in: Callable[[Any], Any], on_set: Callable[[Any, Any], object]
-) -> list[Any]:
-    """Put `stand_in(provider)` in each global provider's place, and let the job set its own after all.
+def lend_global_provider(
+    signal: str, stand_in: Callable[[Any], Any], on_set: Callable[[Any, Any], object]
+) -> Any:
+    """Put `stand_in(provider)` in the global provider's place, and let the job set its own after all.
 
-    `on_set` then gets the stand-in and the job's. Returns the tracer and meter providers that were there.
+    `on_set` then gets the stand-in and the job's. Returns the provider that was there, or None.
     """
+    module, name = (
+        (trace, "_TRACER_PROVIDER")
+        if signal == "traces"
+        else (metrics._internal, "_METER_PROVIDER")
+    )
+    provider, done = getattr(module, name, None), getattr(module, f"{name}_SET_ONCE", None)
+    if provider is None or done is None:
+        return None
+    lent = stand_in(provider)
 
-    class Once:
-        def __init__(self, module: Any, name: str) -> None:
-            self._module, self._name = module, name
-            self._done = getattr(module, f"{name}_SET_ONCE")
+    def do_once(set_provider: Callable[[], object]) -> bool:
+        setattr(module, f"{name}_SET_ONCE", done)
+        set_provider()
+        on_set(lent, getattr(module, name))
+        return True
 
-        def do_once(self, set_provider: Callable[[], object]) -> bool:
-            lent = getattr(self._module, self._name)
-            setattr(self._module, f"{self._name}_SET_ONCE", self._done)
-            set_provider()
-            on_set(lent, getattr(self._module, self._name))
-            return True
-
-    providers = []
-    for module, name in ((trace, "_TRACER_PROVIDER"), (metrics._internal, "_METER_PROVIDER")):
-        known = hasattr(module, f"{name}_SET_ONCE")
-        providers.append(provider := getattr(module, name, None) if known else None)
-        if provider is not None:
-            setattr(module, f"{name}_SET_ONCE", Once(module, name))
-            setattr(module, name, stand_in(provider))
-    return providers
+    setattr(module, f"{name}_SET_ONCE", SimpleNamespace(do_once=do_once))
+    setattr(module, name, lent)
+    return provider
 
 
 def preferences(exporter: object) -> tuple[Any, Any]:

@@ -128,6 +128,15 @@ def test_torchdatas_loaders_give_data_waits_samples_and_epochs(record, kind):
     assert (len(telemetry.named("data")), len(telemetry.named("epoch"))) == (6, 2)
 
 
+def test_a_wait_for_rewards_after_the_batch_is_no_data_wait(record):
+    recording = record()
+    with ThreadPoolExecutor(1) as pool:
+        train(
+            batch * pool.submit(torch.ones, 1, 4).result() for batch in DataLoader(torch.ones(4, 4))
+        )
+    assert len(recording.finish().named("data")) == 4
+
+
 def test_a_future_is_a_data_wait_only_if_it_gives_a_batch(record):
     recording = record()
     with ThreadPoolExecutor(1) as pool:

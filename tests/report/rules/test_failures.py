@@ -81,3 +81,21 @@ def test_after_a_signal_from_outside_no_death_is_a_fault():
     built = killed().span(names.RANK_EXIT, 0, {names.EXIT_CODE: -15, names.STOPPED_BY: "signal"})
     assert built.findings() == []
     assert "preemption" in built.report()["verdict"]
+
+
+def test_a_crash_that_made_the_scheduler_signal_the_other_nodes_is_still_the_fault():
+    built = killed()
+    built.now[0] += 5
+    built.span(names.RANK_EXIT, 0, {names.EXIT_CODE: -15, names.STOPPED_BY: "signal"})
+    assert built.verdicts() == [("failure", [1], "killed")]
+
+
+@pytest.mark.parametrize(("limit", "pattern"), [(2**32, "out_of_memory"), (2**44, None)])
+def test_growth_explains_a_sigkill_only_if_the_limit_was_near(limit, pattern):
+    built = Builder(2)
+    built.notes = lambda step, rank: {
+        names.MEMORY + "usage.process": step << 24,
+        names.MEMORY + "limit.process": limit,
+    }
+    built.train(30).span(names.RANK_EXIT, 1, {names.EXIT_CODE: -9}, error="exit code -9")
+    assert built.findings()[0].pattern == pattern

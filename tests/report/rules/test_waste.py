@@ -141,8 +141,11 @@ def test_steady_growth_has_its_rate_and_the_time_left():
         with_memory(lambda step: 500 + 30 * min(step, 25)),
         with_memory(lambda step: 500 + step),
         with_memory(lambda step: 500 + 10 * step, limit=2**30),
+        lambda s, rank: (
+            with_memory(lambda s: 500 + 10 * s)(s, rank) | {names.MEMORY_FILES: 10 * s * MIB}
+        ),
     ],
-    ids=["a jump", "a cache that fills", "too little", "far from the limit"],
+    ids=["a jump", "a cache that fills", "too little", "far from the limit", "a mapped dataset"],
 )
 def test_other_changes_in_memory_are_no_leak(memory):
     assert shares(run(notes=memory)) == {}

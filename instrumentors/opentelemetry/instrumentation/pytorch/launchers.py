@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torch_otel.model.identity import digest_of
 from torch_otel.probe import (
     Call,
     Probe,
@@ -25,7 +26,7 @@ from torch_otel.probe import (
     start_child,
 )
 
-_AGENTS_NOTE = "torch-otel.json"
+_AGENTS_FOLDER = "_TORCH_OTEL_AGENTS_NOTES"
 _spawners_folder: str | None = None
 
 
@@ -38,6 +39,10 @@ def install(probe: Probe) -> None:
             if stop is None and exit_code == -signal.SIGTERM:  # which no launcher had sent
                 stop = "signal", probe.now()
             probe.process.speak_for(note, exit_code, stop)
+
+    def start_ranks(call: Call) -> None:
+        if folder := _notes_folder(os.getpid()):
+            os.environ[_AGENTS_FOLDER] = folder
 
     def close(call: Call) -> Iterator[None]:
         """The agent ends the ranks that are left, after a failure or because it was signalled."""
@@ -80,6 +85,7 @@ def install(probe: Probe) -> None:
 
     def patch_agent(module: Any) -> None:  # private: torch 2.8 to 2.16
         probe.observe(module.LocalElasticAgent, "_monitor_workers", monitor)
+        probe.observe(module.LocalElasticAgent, "_start_workers", start_ranks)
         probe.observe(module.PContext, "close", close)
 
     spawning = sys.modules["torch.multiprocessing.spawn"]
@@ -89,15 +95,20 @@ def install(probe: Probe) -> None:
 
 
 def _agents_note(context: Any, local_rank: int) -> Path:
-    return Path(context.error_files[local_rank]).with_name(_AGENTS_NOTE)
+    return _note_in(_notes_folder(os.getpid()) or "", context.error_files[local_rank])
+
+
+def _note_in(folder: str, error_file: str) -> Path:
+    """Not beside the error file, which `--log-dir` may put on storage that is slow to map."""
+    return Path(folder, digest_of(error_file).hex())
 
 
 def leave_note(probe: Probe) -> None:
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
+    error_file, folder = os.environ.get("TORCHELASTIC_ERROR_FILE"), os.environ.get(_AGENTS_FOLDER)
     if _spawners_folder is not None:
         note = Path(_spawners_folder, str(os.getpid()))
-    elif "attempt_" in error_file and multiprocessing.parent_process() is None:
-        note = Path(error_file).with_name(_AGENTS_NOTE)
+    elif error_file and folder and multiprocessing.parent_process() is None:
+        note = _note_in(folder, error_file)
     else:
         return
     probe.process.leave_note(note)

@@ -35,7 +35,8 @@ def lost_peers(run: Run) -> set[int]:
     """The other ends of broken connections that saw none break themselves."""
     peers: set[int] = set()
     for rank in run.ranks.values():
-        if (call := standing_error(rank)) and not timed_out(call):
+        call = standing_error(rank)
+        if call and not timed_out(call) and run.came_before_any_signal(call.end):
             peer = call.attributes.get(names.PEER)
             peers |= run.members[str(call.attributes.get(names.GROUP))] if peer is None else {peer}
     return {

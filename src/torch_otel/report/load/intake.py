@@ -195,7 +195,8 @@ def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
     run.timelines.add(step, number, span)
     for kind, size in _prefixed(found, names.MEMORY + "usage.").items():
         rank.memory[kind] = max(rank.memory.get(kind, 0), int(size))
-        rank.memory_by_step[kind][step] = size
+        mapped = float(found.get(names.MEMORY_FILES, 0)) if kind == "process" else 0.0
+        rank.memory_by_step[kind][step] = size - mapped
     rank.memory_limits.update(_prefixed(found, names.MEMORY + "limit."))
     if span.error is not None:
         rank.failed_step = span

@@ -13,6 +13,7 @@ from torch_otel.report.load.timelines import Timelines
 from torch_otel.report.load.traced_steps import TracedSteps
 
 TRANSFERS = names.TRANSFERS
+_SAME_MOMENT_NS = 10**9
 
 Anchor = tuple[str, int]
 """The group and sequence number of a step's last collective on its largest group."""
@@ -260,6 +261,11 @@ class Run:
     def was_signalled(self) -> bool:
         """From outside, as by a preemption or Ctrl-C."""
         return any(rank.stop and rank.stop.by == "signal" for rank in self.ranks.values())
+
+    def came_before_any_signal(self, time: int) -> bool:
+        """A crash on one node makes a scheduler signal the others, and is still the cause."""
+        stops = (rank.stop for rank in self.ranks.values() if rank.stop)
+        return all(time < stop.at - _SAME_MOMENT_NS for stop in stops if stop.by == "signal")
 
     def follows(self, other: Run) -> bool:
         """Whether `other` is an earlier attempt of the same run or the same launch."""

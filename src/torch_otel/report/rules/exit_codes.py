@@ -16,13 +16,15 @@ def find(analysis: Analysis) -> list[Finding]:
         number: rank.exit_code
         for number, rank in run.ranks.items()
         if rank.exit_code
+        and rank.launchers_word
+        and run.came_before_any_signal(rank.launchers_word.start)
         and not (
             standing_error(rank)
             or standing_stall(rank)
             or (rank.exit and rank.exit.error is not None)
         )
     }
-    if not ended or run.was_signalled:
+    if not ended:
         return []
     code = min(ended.values())  # a signal before an exit status
     ranks = sorted(number for number in ended if ended[number] == code)

@@ -10,9 +10,10 @@ from torch_otel.report.rules.finding import Finding, who
 
 def find(analysis: Analysis) -> list[Finding]:
     run = analysis.run
-    if run.was_signalled or any(rank.interrupted for rank in run.ranks.values()):
+    if any(rank.interrupted for rank in run.ranks.values()):
         return []
     crashed = {n: r.exit for n, r in run.ranks.items() if r.exit and r.exit.error is not None}
+    crashed = {n: end for n, end in crashed.items() if run.came_before_any_signal(end.start)}
     if early := lost_peers(run) - crashed.keys():
         summary = f"{who(run, early)} exited while its peers still needed it."
         advice = "Check that every rank has as many batches, or use DDP's join()."

@@ -27,6 +27,11 @@ class _Growth(NamedTuple):
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+    return [leak for _, leak in leaks(analysis)[:1]]
+
+
+def leaks(analysis: Analysis) -> list[tuple[float, Bottleneck]]:
+    """Each with the seconds that are left, the soonest first."""
     found = []
     for kind in _KINDS:
         growing = [each for n in sorted(analysis.run.ranks) if (each := _growth(analysis, n, kind))]
@@ -36,7 +41,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             )
             if left < thresholds.LEAK_HORIZON_S:
                 found.append((left, _describe(kind, growing, worst, left)))
-    return [min(found, key=lambda each: each[0])[1]] if found else []
+    return sorted(found, key=lambda each: each[0])
 
 
 def _growth(analysis: Analysis, number: int, kind: str) -> _Growth | None:

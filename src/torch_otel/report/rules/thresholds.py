@@ -99,6 +99,8 @@ LEAK_READINGS = 8
 """Fewer readings can't show that growth is steady."""
 LEAK_STEADINESS = 1 / 3
 """Every quarter of the readings must grow at this share of the mean rate, or it is a jump."""
+LEAK_KILLS_WITHIN_S = 3600
+"""Other processes and a scheduler's own limit are unseen, so growth this near the limit explains a kill."""
 LEAK_HORIZON_S = 48 * 3600
 """Few jobs run for longer without a restart, so slower growth never reaches the limit."""
 GAIN_ACCURACY = 0.05

@@ -17,7 +17,7 @@ def find(analysis: Analysis) -> list[Finding]:
         or not (run.ranks[number].exit or standing_stall(run.ranks[number]))
     }
     errors = filter(None, map(standing_error, run.ranks.values()))
-    if not silent or run.was_signalled or any(map(timed_out, errors)):
+    if not silent or any(map(timed_out, errors)):
         return []
     summary = f"{who(run, silent)} vanished without a word, and peers lost their connections."
     return [

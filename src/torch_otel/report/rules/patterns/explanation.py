@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from torch_otel.report import words
 from torch_otel.report.analysis.places import Place
-from torch_otel.report.analysis.scene import Scene
+from torch_otel.report.analysis.scene import Scene, Standing
 from torch_otel.report.rules.bottleneck import at
 from torch_otel.report.rules.finding import Finding
 
@@ -34,7 +34,9 @@ def is_out_of_step(finding: Finding, scene: Scene) -> bool:
     return parted and all(rank in scene and scene[rank].is_out_of_step for rank in finding.ranks)
 
 
-def alone(scene: Scene, kind: str) -> dict[int, dict[str, Any]]:
+def alone(
+    scene: Scene, kind: str, matters: Callable[[Standing, int], bool] = lambda rank, step: True
+) -> dict[int, dict[str, Any]]:
     """By rank, its first odd step that has this key, where some peer's same step was as usual."""
     odd = {
         rank: each.trail["odd_steps"] for rank, each in scene.items() if "odd_steps" in each.trail
@@ -47,7 +49,7 @@ def alone(scene: Scene, kind: str) -> dict[int, dict[str, Any]]:
 
     found = {}
     for rank, steps in odd.items():
-        for each in steps:
+        for each in (each for each in steps if matters(scene[rank], each["step"])):
             if (
                 kind in each
                 and rank not in found

@@ -23,7 +23,14 @@ def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation |
     latest = max(each.trail["step"] for each in training.values())
 
     def has_left(own: Standing) -> bool:
-        outside = "loops" in own.trail and loops and loops.isdisjoint(own.trail["loops"])
+        own_loops = own.trail.get("loops")
+        # Ranks may each have a loop of their own, and be stuck in it.
+        outside = (
+            own_loops is not None
+            and loops
+            and loops.isdisjoint(own_loops)
+            and (own.call or not own_loops)
+        )
         trained = 0 < own.trail.get("step", 0) <= latest
         return (
             trained

@@ -8,7 +8,7 @@ import signal
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.analysis.scene import Scene
-from torch_otel.report.rules import failures, memory_growth
+from torch_otel.report.rules import failures, memory_growth, thresholds
 from torch_otel.report.rules.bottleneck import at
 from torch_otel.report.rules.finding import Finding
 from torch_otel.report.rules.patterns.explanation import Explanation
@@ -28,9 +28,9 @@ def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation |
     if finding.kind != "failure" or finding.ranks[0] not in scene:
         return None
     rank, who = analysis.run.ranks[finding.ranks[0]], words.sentence(words.rank_list(finding.ranks))
-    leak = next(
-        (each for each in memory_growth.find(analysis, []) if finding.ranks[0] in each.ranks), None
-    )
+    leaks = memory_growth.leaks(analysis)
+    pressing = (each for left, each in leaks if left < thresholds.LEAK_KILLS_WITHIN_S)
+    leak = next((each for each in pressing if finding.ranks[0] in each.ranks), None)
     evidence = (leak.summary, *leak.evidence[:1]) if leak else ()
     error = (
         f"{failures.error_type(rank.exit)} {words.first_line(rank.exit.error or '')}"

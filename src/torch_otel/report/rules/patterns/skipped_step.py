@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
-from torch_otel.report.analysis.scene import Scene
+from torch_otel.report.analysis.scene import Scene, Standing
 from torch_otel.report.rules.finding import Finding
 from torch_otel.report.rules.patterns.explanation import (
     Explanation,
@@ -14,8 +14,13 @@ from torch_otel.report.rules.patterns.explanation import (
 )
 
 
+def _may_matter(rank: Standing, step: int) -> bool:
+    return bool(rank.finished or rank.trail["out_of_data"] or step >= rank.trail["step"] - 2)
+
+
 def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation | None:
-    skips = alone(scene, "skipped")
+    # A skip in a stream is harmless. It tells only at once, or when it makes the rank end early.
+    skips = alone(scene, "skipped", _may_matter)
     if not (skips and is_out_of_step(finding, scene)):
         return None
     first = min(skips.values(), key=lambda odd: odd["step"])

@@ -16,7 +16,8 @@ def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation |
     launched = {each.trail.get("launched") for each in joining}
     if len(joining) < len(scene) or len(launched) != 1:
         return None
-    if (count := launched.pop()) is None or count >= expected:
+    # Some scripts take WORLD_SIZE for the number of nodes, and then ranks beyond it are running.
+    if (count := launched.pop()) is None or not max(scene) < count < expected:
         return None
     missing = range(count, expected)
     return Explanation(
