@@ -57,12 +57,14 @@ def backends():
 def volume():
     for size in (8, 16_384):
         short, long = (
-            simulation.World(size, 0, steps, trace_first=0).run(5) for steps in (102, 1112)
+            simulation.World(size, 0, steps, in_real_time=True, trace_first=0).run(5)
+            for steps in (102, 1112)
         )
         traced = (encode_spans(long.spans).ByteSize() - encode_spans(short.spans).ByteSize()) / 10
         metrics = encode_metrics(long.metrics).ByteSize()
         print(
-            f"World size {size}: {traced:.0f} B a rank per 101 steps, and {metrics} B a metric export."
+            f"World size {size}: {traced:.0f} B a rank per 101 steps in {(len(long.spans) - len(short.spans)) / 10:.1f} spans, "
+            f"and {metrics} B a metric export."
         )
 
 

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from torch_otel.capture.recorder import Recorder
 from torch_otel.model import records
+from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
 from torch_otel.model.settings import Settings
 from torch_otel.process.worker import Worker
@@ -29,7 +30,9 @@ class Exported(NamedTuple):
 class World:
     """DDP, in which `straggler` is late with its data."""
 
-    def __init__(self, size, straggler, steps, **settings):
+    def __init__(self, size, straggler, steps, *, in_real_time=False, **settings):
+        """`in_real_time` gives our thread a turn for each simulated second, as a job would."""
+        self.in_real_time = in_real_time
         self.size, self.straggler, self.steps = size, straggler, steps
         self.settings = Settings(**settings)
         self.began = time.perf_counter()
@@ -45,13 +48,18 @@ class World:
         identity = Identity(
             "simulated", None, rank, self.size, rank % 8, f"node{rank // 8}", agreed=True
         )
-        recorder = Recorder(self.settings, identity)
+        elapsed = [0.0]
+        clock = Clock(lambda: self.began + elapsed[0], time.time_ns)
+        recorder = Recorder(self.settings, identity, clock if self.in_real_time else SYSTEM_CLOCK)
         worker = Worker(recorder, tracing, metering)
         worker.start()
         group, noise = records.Group("0", "0", range(self.size), "gloo"), random.Random(rank)
         for number in range(self.steps):
             for record in self._step(number, group, noise, late=rank == self.straggler):
                 recorder.add(record)
+            if self.in_real_time and number % 8 == 7:
+                elapsed[0] = (number + 1) * STEP_S
+                worker.turn()
         worker.turn(everything=True)
         collected = metrics.get_metrics_data()
         worker.exit(None, {})

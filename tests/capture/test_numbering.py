@@ -1,12 +1,14 @@
 """Whatever one rank does alone, its steps keep the numbers that its peers give them."""
 
 import itertools
+import threading
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.rig import Rig
+from torch_otel.capture import memory
 
 ALONE = {
     "a second optimizer": lambda rig: rig.update("own"),
@@ -138,3 +140,18 @@ def test_a_thread_takes_over_from_a_main_thread_that_only_tried_the_model_out(tr
         rig.spend(5)
     rig.on("trainer").make("second").train(5, "second", reduces=False)
     assert [step.thread.name for step in rig.ended_steps()].count("trainer") == 5
+
+
+def test_a_takeover_waits_until_the_step_that_is_closing_has_been_counted(monkeypatch):
+    rig = Rig()
+    main = threading.Thread(target=rig.machines["main"].enter, args=("forward",))
+
+    def lets_the_main_thread_run(device):
+        main.start()
+        main.join(0.05)
+        return {}
+
+    monkeypatch.setattr(memory, "attributes", lets_the_main_thread_run)
+    rig.on("side").make("probe").train(optimizer="probe", reduces=False)
+    main.join()
+    assert (rig.threads.numbering.thread.name, rig.threads.numbering.number) == ("main", 0)

@@ -74,7 +74,8 @@ class Numbering:
         """A framework's epoch, which outranks the loader's."""
         self.epoch_numbers = itertools.count()
         self._recorder = recorder
-        self._choosing = threading.RLock()
+        self.choosing = threading.RLock()
+        """Held from a claim to the count of its step, or another thread could take over in between."""
         self._driver: weakref.ref[Candidate] | None = None
         self._alive: dict[Hashable, Thread | None] = {}
         """The optimizers that exist, and the thread that last stepped each."""
@@ -95,7 +96,7 @@ class Numbering:
         """Whether this thread drives the steps, now that it has done some training."""
         if self.thread is candidate.thread:
             return True
-        with self._choosing:
+        with self.choosing:
             driver = self._driver() if self._driver else None
             drivers_model = self._shared.keys() or self._counted
             same_model = bool(optimizers and not drivers_model.isdisjoint(optimizers))

@@ -332,10 +332,11 @@ class StepMachine:
                 self.leave(phase, error)
             _detach(step)
             now = self._mark_bound()
-            if self._claim():
-                self._close(now, error=error)
-            else:
-                self._reset(now)
+            with self._numbering.choosing:
+                if self._claim():
+                    self._close(now, error=error)
+                else:
+                    self._reset(now)
 
     def cancel_declared(self, step: OpenStep) -> None:
         """It was no step after all: the data had run out."""
@@ -437,15 +438,17 @@ class StepMachine:
         if self.open.optimizers:  # they ran inside backward
             self._end_with_optimizer(now)
         elif not self._numbering.expects_optimizer(self.thread, self.open.passes):
-            self._end_without_optimizer(now)
+            with self._numbering.choosing:
+                self._end_without_optimizer(now)
 
     def _end_with_optimizer(self, now: float) -> None:
-        counts = self._numbering.count(self.open) if self._claim() else Counts.NOTHING
-        if counts is Counts.NOTHING:
-            self._reset(now)
-            self.publish_position()
-        else:
-            self._close(now, extends=counts is Counts.MORE_OF_THE_LAST)
+        with self._numbering.choosing:
+            counts = self._numbering.count(self.open) if self._claim() else Counts.NOTHING
+            if counts is Counts.NOTHING:
+                self._reset(now)
+                self.publish_position()
+            else:
+                self._close(now, extends=counts is Counts.MORE_OF_THE_LAST)
 
     def _end_without_optimizer(self, now: float) -> None:
         """Each batch is a step, however many backward passes it gets. With no loader, each pass."""

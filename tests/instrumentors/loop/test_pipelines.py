@@ -106,7 +106,8 @@ def test_a_device_times_each_microbatch(job):
     job.ranks("pipeline_scenarios.py", "cuda", *names, launcher=False, **gpu.simulated()).wait()
     for name in names:
         telemetry = job.read(name)
-        assert str(job.results(name)) == str(job.results(f"{name}.bare"))
+        # The simulator computes nothing, so its losses are whatever the memory held.
+        assert list(map(len, job.results(name))) == list(map(len, job.results(f"{name}.bare")))
         assert_a_phase_for_each_microbatch(telemetry, name)
         assert {span["step.timing"] for span in telemetry.named("backward")} == {"device"}
         assert not any(span.get("thread.name") for span in telemetry.spans)
