@@ -61,9 +61,10 @@ def volume():
             for steps in (102, 1112)
         )
         traced = (encode_spans(long.spans).ByteSize() - encode_spans(short.spans).ByteSize()) / 10
+        spans = (len(long.spans) - len(short.spans)) / 10
         metrics = encode_metrics(long.metrics).ByteSize()
         print(
-            f"World size {size}: {traced:.0f} B a rank per 101 steps in {(len(long.spans) - len(short.spans)) / 10:.1f} spans, "
+            f"World size {size}: {traced:.0f} B a rank per 101 steps in {spans:.1f} spans, "
             f"and {metrics} B a metric export."
         )
 

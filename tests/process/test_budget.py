@@ -52,6 +52,18 @@ def test_work_on_a_batch_before_the_forward_pass_is_compute_and_after_the_update
     assert rig.column("other")[1:] == pytest.approx([0.7] * 4)
 
 
+def test_a_declared_step_that_we_cannot_see_into_is_compute():
+    rig = Rig()
+    for _ in range(5):
+        declared = rig.spend(0.1).loop.declare_step(explicit=True)
+        rig.spend(0.5).all_reduce(0.2)
+        declared.end()
+    spent = seconds(rig)
+    assert (spent["compute"], spent["communication"], spent["other"]) == pytest.approx(
+        (2.5, 1, 0.4)
+    )
+
+
 def test_a_change_of_mode_now_and_then_is_evaluation_and_in_every_step_is_not():
     for every, expected in ((5, 4.0), (1, 1.0)):  # the first time, nothing shows a habit yet
         rig = Rig().make("main")

@@ -31,7 +31,7 @@ class Figures:
     spent: dict[str, float]
     """By activity, as far as could be seen. They add up to the time from the last step's end."""
     preparing: float
-    """The part of `other` from a batch's arrival to its forward pass. For a plain model that is forward."""
+    """The part of `other` that is work on the batch, such as that between its arrival and its forward pass."""
     first_batch: float
     """The part of its wait for data that was for the first batch of a pass over a loader."""
     doing: list[str]

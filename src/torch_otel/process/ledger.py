@@ -121,12 +121,21 @@ class Ledger:
     def _spans(self, activity: str, start: float) -> list[Span]:
         """Compute counts only from the step's `start`. Its batch may be handed over before that."""
         if activity == "preparing":
-            return self._from_batch_to_forward()
+            return self._unnamed_work(start)
         if not (phases := self.phases.get(activity)):
             return self.activities.get(activity) or []
         if activity == "data":
             return phases
         return [(max(first, start), last) for first, last in phases if last > start]
+
+    def _unnamed_work(self, start: float) -> list[Span]:
+        """Time that is in no phase of ours, and is the step's work all the same."""
+        if not any(map(self.phases.get, ("forward", "backward", names.GRAPH_PHASE))):
+            return [(start, float("inf"))]  # a declared step that we can't see into
+        third_party = [
+            s for name, spans in self.phases.items() if name not in PRECEDENCE for s in spans
+        ]
+        return third_party + self._from_batch_to_forward()
 
     def _from_batch_to_forward(self) -> list[Span]:
         if not (self.phases.get("data") and self.phases.get("forward")):

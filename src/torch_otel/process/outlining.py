@@ -27,9 +27,8 @@ def outline(step: ClosedStep, figures: Figures, place: Callable[[float], float])
     for work in own:
         if isinstance(work, Collective):
             if work in places:
-                made.calls.append(
-                    (_request(work), work.sequence, at(work.start), _end(work, at, figures))
-                )
+                start, end = _start(work, at, figures), _end(work, at, figures)
+                made.calls.append((_request(work), work.sequence, start, end))
             if work.blocking and work.end and work in places:
                 made.waits.append((at(work.start), at(work.end), [places[work]]))
         elif work.kind == "wait" and work.end:
@@ -45,6 +44,13 @@ def outline(step: ClosedStep, figures: Figures, place: Callable[[float], float])
 def _request(call: Collective) -> Request:
     peer = call.peer if call.is_transfer else None
     return Request(call.name, call.group.name, peer, call.request.origin, call.request.size)
+
+
+def _start(call: Collective, at: Callable[[float], float], figures: Figures) -> float:
+    """A reduction on a side stream begins once its gradients are there, which no mark of ours shows."""
+    if call.device_seconds and call.name in ("reduce_scatter", "all_reduce"):
+        return max(at(call.start), call.bounds()[0] - figures.start)
+    return at(call.start)
 
 
 def _end(call: Collective, at: Callable[[float], float], figures: Figures) -> float | None:

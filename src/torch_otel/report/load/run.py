@@ -46,7 +46,7 @@ class Row(NamedTuple):
     first_batch: float = 0.0
     """The part of its wait for data that was for the first batch of a pass over a loader."""
     preparing: float = 0.0
-    """The part of `other` that lay between a batch's arrival and its forward pass."""
+    """The part of `other` that is work on the batch, and so compute in the budget."""
 
     def seconds_in(self, activity: str) -> float:
         """One of `names.OWN_TIME` or `names.HISTORY_PAUSES`."""
