@@ -1,6 +1,6 @@
-"""Lets a stalled rank see where its loader's workers are, with no signal and no file on disk.
+"""Lets a stalled rank see where its loader's workers are, with no signal and nothing to clean up.
 
-A thread in each worker now and then writes the worker's stack to a file in memory, which the rank
+A thread in each worker now and then writes the worker's stack to a file with no name, which the rank
 opens through /proc. So it needs Linux.
 """
 
@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -24,8 +26,8 @@ _LOOKS_IN_A_TIMEOUT = 3
 
 def publish(stall_timeout: float) -> None:
     """In a worker, on the thread that loads."""
-    if stall_timeout and hasattr(os, "memfd_create"):
-        given = os.memfd_create(_NAME), threading.get_ident(), stall_timeout / _LOOKS_IN_A_TIMEOUT
+    if stall_timeout and sys.platform == "linux":
+        given = threading.get_ident(), stall_timeout / _LOOKS_IN_A_TIMEOUT
         threading.Thread(
             target=_keep_writing, args=given, name="torch-otel-worker", daemon=True
         ).start()
@@ -42,12 +44,16 @@ def first_busy(pids: Iterable[int]) -> str:
 
 
 @guarded
-def _keep_writing(descriptor: int, ident: int, every_s: float) -> None:
-    while True:
-        time.sleep(max(every_s, 0.1))
-        text = _making_a_batch(ident).encode(errors="replace")
-        os.pwrite(descriptor, text, 0)
-        os.ftruncate(descriptor, len(text))
+def _keep_writing(ident: int, every_s: float) -> None:
+    time.sleep(every_s)  # most workers are gone by then
+    with contextlib.suppress(OSError):
+        descriptor, path = tempfile.mkstemp(prefix=_NAME)  # conda's Python has no `memfd_create`
+        os.unlink(path)
+        while True:
+            text = _making_a_batch(ident).encode(errors="replace")
+            os.pwrite(descriptor, text, 0)
+            os.ftruncate(descriptor, len(text))
+            time.sleep(max(every_s, 0.1))
 
 
 def _making_a_batch(ident: int) -> str:
