@@ -1,4 +1,5 @@
 // The CUDA runtime, as far as torch needs it. Order and time are real; kernels compute nothing.
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -92,9 +93,13 @@ static bool spoils_capture() {
 }
 
 // Counts a call made during a capture, by any thread and in any mode, on an event or stream that is no part of it.
+// Torch's own NCCL watchdog is left out: it polls finished work whenever its timer fires, in a bare job too.
 static void count_if_outside_capture(CUgraph_st* part_of) {
   LOCKED;
-  event_calls_during_capture += capturing && part_of != capturing;
+  if (!capturing || part_of == capturing) return;
+  char thread[16] = "";
+  pthread_getname_np(pthread_self(), thread, sizeof thread);
+  event_calls_during_capture += strcmp(thread, "pt_nccl_watchdg") != 0;
 }
 
 // Devices
