@@ -80,7 +80,7 @@ def judge(summary, expected, gain):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("seeds", nargs="*", type=int, default=[101])
+    parser.add_argument("seeds", nargs="*", type=int, default=[202])
     parser.add_argument("--layouts", nargs="+", default=LAYOUTS)
     parser.add_argument("--devices", nargs="+", default=["cpu", "cuda"])
     arguments, rows = parser.parse_args(), defaultdict(list)

@@ -13,7 +13,7 @@ from torch_otel.cli import report
 from torch_otel.report import rules, words
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.errors import MALFORMED, InputError
-from torch_otel.report.load import files
+from torch_otel.report.load import sources
 from torch_otel.report.render import summary, terminal
 from torch_otel.report.render.progress import Progress
 
@@ -55,7 +55,7 @@ class Reporter:
             return
         try:
             with Progress() as progress:
-                loaded = files.load(list(self._folders), None, progress.update)
+                loaded = sources.load(list(map(str, self._folders)), on_progress=progress.update)
             loaded.status = status
             print(flush=True)
             report.show(loaded, html=self._folder_of(loaded.run.run_id) / "report.html")
@@ -84,7 +84,7 @@ class Reporter:
 
     def _tell_of_hang(self, folders: list[Path]) -> None:
         with contextlib.suppress(InputError, OSError, *MALFORMED):  # the last report will say why
-            loaded = files.load(folders, None, lambda done, total: None)
+            loaded = sources.load(list(map(str, folders)))
             analysis = Analysis(loaded.run)
             stuck = any(each.kind in ("hang", "mismatch") for each in rules.diagnose(analysis))
             if stuck and loaded.run.attempt_id not in self._told:

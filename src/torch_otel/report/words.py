@@ -15,6 +15,11 @@ def seconds(value: float | None) -> str:
     return f"{value * 1e3:.{0 if value >= 0.1 else 1 if value >= 0.001 else 2}f} ms"
 
 
+def seconds_range(values: Collection[float]) -> str:
+    low, high = seconds(min(values)), seconds(max(values))
+    return low if low == high else f"{low} to {high}"
+
+
 def duration(value: float) -> str:
     """Roughly, for a time that may be long."""
     for unit, length in (("hour", 3600), ("minute", 60)):
@@ -42,6 +47,10 @@ def rank_list(numbers: Collection[int]) -> str:
     if len(text) > 80:
         text = f"{text[:70].rpartition(',')[0]}, ... ({len(numbers)} in all)"
     return f"rank{'' if len(numbers) == 1 else 's'} {text}"
+
+
+def host_list(hosts: Collection[str]) -> str:
+    return ", ".join(hosts) if len(hosts) <= 3 else f"{len(hosts)} hosts"
 
 
 def activity(cause: str) -> str:

@@ -36,9 +36,11 @@ class Attempts:
     It notes the start of every attempt, and keeps the spans of only those that the user may want.
     """
 
-    def __init__(self, wanted: str | None) -> None:
+    def __init__(self, wanted: str | None, *, every_step: bool = False) -> None:
+        """`wanted` is a run's or an attempt's id, or the start of one."""
         self.starts: dict[tuple[str, str], int] = {}
-        self._wanted = wanted
+        self._wanted, self._every_step = wanted, every_step
+        self._is_whole_id = False
         self._runs: dict[tuple[str, str], Run] = {}
 
     def note(self, span: Span) -> tuple[str, str]:
@@ -46,16 +48,19 @@ class Attempts:
         key = run_id, str(span.attributes.get(names.ATTEMPT_ID, run_id))
         if key not in self.starts or span.start < self.starts[key]:
             self.starts[key] = span.start
+            self._is_whole_id |= self._wanted in key
         return key
 
     def wants(self, key: tuple[str, str]) -> bool:
-        return self._wanted is None or self._wanted in key
+        if self._wanted is None or self._is_whole_id:
+            return self._wanted is None or self._wanted in key
+        return any(each.startswith(self._wanted) for each in key)
 
     def add(self, span: Span) -> None:
         key = self.note(span)
         run = self._runs.get(key)
         if run is None and self.wants(key):
-            run = self._runs[key] = Run(*key)
+            run = self._runs[key] = Run(*key, every_step=self._every_step)
         if run is not None:
             intake.add(run, span)
 
@@ -68,7 +73,8 @@ class Attempts:
             raise InputError(f"{where}: not OTLP trace data as expected: {cause}") from None
 
     def best(self) -> Run | None:
-        return max(self._runs.values(), key=lambda r: (r.is_a_job, r.start), default=None)
+        wanted = (run for key, run in self._runs.items() if self.wants(key))
+        return max(wanted, key=lambda r: (r.is_a_job, r.start), default=None)
 
     def settled(self) -> bool:
         """Whether reading older runs could no longer change the choice."""
@@ -86,6 +92,12 @@ class Attempts:
     def loaded(self, source: str, notes: list[str]) -> Loaded:
         best = self.best()
         newest_first = sorted(self.starts, key=self.starts.__getitem__, reverse=True)
+        if self._wanted is not None and not self._is_whole_id:
+            fitting = (each for each in newest_first if self.wants(each))
+            ids = list({run if run.startswith(self._wanted) else own: 0 for run, own in fitting})
+            if len(ids) > 1:
+                listed = ", ".join(ids[:20])
+                raise InputError(f"{source}: several ids begin with {self._wanted!r}: {listed}")
         if best is None and newest_first:
             listed = ", ".join(dict.fromkeys(run_id for run_id, _ in newest_first[:20]))
             raise InputError(f"{source}: no run {self._wanted!r}; it has {listed}")

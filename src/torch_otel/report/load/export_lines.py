@@ -68,8 +68,7 @@ def decode(line: str) -> list[Span] | None:
 @functools.lru_cache(maxsize=2048)
 def _attribute(text: bytes) -> tuple[str, Any]:
     """Most attributes repeat from span to span, so each distinct one is decoded once."""
-    pair = _decode_any(text)
-    return pair["key"], otlp.value_of(pair.get("value") or {})
+    return otlp.attribute(_decode_any(text))
 
 
 def _convert(span: _Span, attributes: dict[str, Any]) -> Span:

@@ -1,80 +1,88 @@
-"""Finds a run in a folder or a file, and reads no more files than that needs."""
+"""Finds a run in folders and files, and reads no more of them than that needs."""
 
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 from torch_otel.report.errors import MALFORMED, InputError
-from torch_otel.report.load import documents
-from torch_otel.report.load.attempts import Attempts, Loaded
-from torch_otel.report.load.otlp import Span
+from torch_otel.report.load import documents, listing
+from torch_otel.report.load.attempts import Attempts
 
 OnProgress = Callable[[int, int], object]
 """Gets the bytes read so far, and the bytes to read."""
 
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson)(\.\d+)?(\.gz)?$", re.IGNORECASE)
-_OWN_METRICS = re.compile(r"\.metrics\.\d+\.jsonl")
 
+class Files:
+    """Reads folders and files into `runs`. What it leaves out, it says in `notes`."""
 
-def load(sources: list[Path], wanted: str | None, on_progress: OnProgress) -> Loaded:
-    """From one file, or from any number of folders."""
-    runs, notes, source = Attempts(wanted), list[str](), sources[-1]
-    batches = [[source]]
-    if source.is_dir():
-        batches = _batches(sources, runs)
-        if not batches and not runs.starts:
-            raise InputError(f"{source}: no .jsonl or .json files of traces in this folder")
-    for paths in batches:
-        _read(paths, runs, notes, on_progress)
-        if runs.settled():
-            break
-    return runs.loaded(str(source), notes)
+    def __init__(self, sources: list[Path], runs: Attempts, notes: list[str]) -> None:
+        self._sources, self._runs, self._notes = sources, runs, notes
+        self._owners: dict[Path, tuple[str, str]] = {}
+        """The run and attempt that each of our own files begins with."""
+        self._skipped: set[Path] = set()
 
+    def read(self, on_progress: OnProgress = lambda done, total: None) -> None:
+        for paths in self._batches():
+            self._read_batch(paths, on_progress)
+            if self._runs.settled():
+                break
 
-def _batches(folders: list[Path], runs: Attempts) -> list[list[Path]]:
-    """The files of each run, newest first. A run's own files are known by their first span."""
-    by_run: dict[tuple[str, str], list[Path]] = {}
-    mixed = []
-    for path in sorted(path for folder in folders for path in folder.rglob("*")):
-        if not _DATA_FILE.search(path.name) or _OWN_METRICS.search(path.name) or not path.is_file():
-            continue
-        if path.name.startswith("._"):
-            continue  # macOS adds these to archives
-        first = _first_span(path) if re.match(r"rank\d+\..*\.traces\.", path.name) else None
-        if first is None:
-            mixed.append(path)
-        else:
-            by_run.setdefault(runs.note(first), []).append(path)
-    if mixed:
-        return [[*mixed, *(path for paths in by_run.values() for path in paths)]]
-    newest_first = sorted(filter(runs.wants, by_run), key=runs.starts.__getitem__, reverse=True)
-    # A process that is instrumented anew under one run id goes on in the same file.
-    return [
-        [path for other, paths in by_run.items() if other[0] == key[0] for path in paths]
-        for key in newest_first
-    ]
+    def empty_folders(self) -> list[Path]:
+        folders = filter(Path.is_dir, self._sources)
+        return [f for f in folders if self._skipped.issuperset(listing.data_files([f], self._note))]
 
+    def _note(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.append(note)
 
-def _first_span(path: Path) -> Span | None:
-    with contextlib.suppress(InputError, *MALFORMED):  # a full read will name the problem
-        for _, spans in documents.read(path, lambda note: None, lambda done: None):
-            for span in spans:
-                return span
-    return None
+    def _batches(self) -> list[list[Path]]:
+        """The files of each run, newest first. A file that may hold any run makes them one batch."""
+        runs, by_run = self._runs, dict[tuple[str, str], list[Path]]()
+        mixed = [source for source in self._sources if not source.is_dir()]
+        for path in listing.data_files(list(filter(Path.is_dir, self._sources)), self._note):
+            if not listing.is_one_ranks(path):
+                mixed += [] if self._skips(path) else [path]
+            elif owner := self._owner(path):
+                by_run.setdefault(owner, []).append(path)
+            else:
+                mixed.append(path)
+        if mixed:
+            return [[*mixed, *(path for paths in by_run.values() for path in paths)]]
+        newest_first = sorted(filter(runs.wants, by_run), key=runs.starts.__getitem__, reverse=True)
+        # A process that is instrumented anew under one run id goes on in the same file.
+        return [
+            [path for other, paths in by_run.items() if other[0] == key[0] for path in paths]
+            for key in newest_first
+        ]
 
+    def _skips(self, path: Path) -> bool:
+        if path not in self._skipped and listing.is_unrelated(path):
+            self._skipped.add(path)
+            self._note(f"{path} was skipped: it is not OTLP data.")
+        return path in self._skipped
 
-def _read(paths: list[Path], runs: Attempts, notes: list[str], on_progress: OnProgress) -> None:
-    sizes = {path: path.stat().st_size for path in paths if path.exists()}
-    total, before = sum(sizes.values()), 0
+    def _owner(self, path: Path) -> tuple[str, str] | None:
+        if path not in self._owners:
+            with contextlib.suppress(InputError, *MALFORMED):  # a full read will name the problem
+                read = documents.read(path, lambda note: None, lambda done: None)
+                if first := next((span for _, spans in read for span in spans), None):
+                    self._owners[path] = self._runs.note(first)
+        return self._owners.get(path)
 
-    def advance(bytes_of_this_file: int) -> None:
-        on_progress(before + bytes_of_this_file, total)
+    def _read_batch(self, paths: list[Path], on_progress: OnProgress) -> None:
+        sizes = {path: path.stat().st_size for path in paths if path.exists()}
+        total, before = sum(sizes.values()), 0
 
-    for path, size in sizes.items():
-        if path.exists():  # a live job may have rotated it away
-            for line, spans in documents.read(path, notes.append, advance):
-                runs.add_all(spans, f"{path}:{line}")
-        before += size
+        def advance(bytes_of_this_file: int) -> None:
+            on_progress(before + bytes_of_this_file, total)
+
+        for path, size in sizes.items():
+            if path.exists():  # a live job may have rotated it away
+                self._read_file(path, advance)
+            before += size
+
+    def _read_file(self, path: Path, on_progress: Callable[[int], object]) -> None:
+        for line, spans in documents.read(path, self._note, on_progress):
+            self._runs.add_all(spans, f"{path}:{line}")

@@ -39,8 +39,8 @@ def add(run: Run, span: Span) -> None:
     number = _whole(found[names.RANK], names.RANK)
     rank = run.ranks[number]
     step = found.get(names.STEP_NUMBER)
-    if step is not None and type(step) is not int:
-        raise ValueError(f"{names.STEP_NUMBER} is {step!r}, not an integer")
+    if run.kept is not None and step is not None:
+        run.kept.add(step, span)
     if names.OPERATION in found:
         _add_call(run, span, number, rank, step)
     elif span.name in names.PHASES and step is not None:
@@ -77,10 +77,11 @@ def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -
             calls.bandwidths.append(bandwidth)
         if training:
             rank.went_on_at = max(rank.went_on_at, span.start)
-    signature = operation, size, found.get(names.DTYPE), names.SPARSE in found
+    signature = operation, size, found.get(names.DTYPE), bool(found.get(names.SPARSE))
     _match(run, group, int(found.get(names.SEQUENCE, 0)), number, signature, seconds, origin)
     if step is not None:
         detail = f"{size:,} B, group {group}"
+        calls.last_step = max(calls.last_step, step)
         if training:
             run.step_groups.add(group)
             replay_intake.add_call(run, span, number, step, timed=seconds >= 0)
@@ -197,6 +198,7 @@ def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
         rank.memory[kind] = max(rank.memory.get(kind, 0), int(size))
         mapped = float(found.get(names.MEMORY_FILES, 0)) if kind == "process" else 0.0
         rank.memory_by_step[kind][step] = size - mapped
+    run.comm_hook = found.get(names.DDP_COMM_HOOK.name, run.comm_hook)
     rank.memory_limits.update(_prefixed(found, names.MEMORY + "limit."))
     if span.error is not None:
         rank.failed_step = span

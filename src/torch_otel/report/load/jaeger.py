@@ -54,8 +54,11 @@ class Jaeger:
             login = f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()
             self._headers.setdefault("Authorization", f"Basic {base64.b64encode(login).decode()}")
         self._opener = urllib.request.build_opener(_NoRedirects)
-        self._requests = 0
         self.earliest = max(time.time_ns() - int(lookback_s * _NS), _NS)
+        self.begin_reading()
+
+    def begin_reading(self) -> None:
+        self._requests = 0
         self._latest = time.time_ns() + 86_400 * _NS  # a host's clock may be ahead
 
     def services(self) -> list[str]:
@@ -85,6 +88,8 @@ class Jaeger:
             }
             if operation:
                 query["query.operation_name"] = operation
+            # Newer releases spell the parameters in camelCase, and each ignores the other spelling.
+            query |= {_camel_case(name): value for name, value in query.items()}
             found, starts = self._spans(self._get("traces", query) or [])
             yield from found
             if len(starts) >= PAGE:
@@ -171,6 +176,10 @@ def _explain(error: urllib.error.HTTPError) -> str:
     if 300 <= error.code < 400:
         return f"{status}, to {error.headers.get('Location')}; give that address, or log in with --header"
     return f"{status}: {error.read(200).decode(errors='replace')}"
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(\w)", lambda found: found[1].upper(), name)
 
 
 def _timestamp(ns: int) -> str:

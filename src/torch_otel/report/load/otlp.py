@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch_otel.model import names
+from torch_otel.report.load import value_types
 
 
 class Span(NamedTuple):
@@ -39,7 +40,7 @@ class Span(NamedTuple):
         return str(next(filter(None, found), ""))
 
 
-ERROR_CODES = (2, "STATUS_CODE_ERROR")
+ERROR_CODES = (2, "2", "STATUS_CODE_ERROR")
 _SIGNALS = {"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"}
 
 
@@ -58,8 +59,8 @@ def spans(document: Any) -> Iterator[Span]:
     for resource in document.get("resourceSpans") or ():
         for scope in resource.get("scopeSpans") or ():
             for span in scope.get("spans") or ():
-                found = attributes(span)
-                if names.RUN_ID in found and names.RANK in found:
+                keys = {pair["key"] for pair in span.get("attributes") or ()}
+                if names.RUN_ID in keys and names.RANK in keys:
                     status = span.get("status")
                     failed = status and status.get("code") in ERROR_CODES
                     yield Span(
@@ -69,25 +70,34 @@ def spans(document: Any) -> Iterator[Span]:
                         span.get("parentSpanId") or "",
                         int(span["startTimeUnixNano"]),
                         int(span["endTimeUnixNano"]),
-                        found,
+                        attributes(span),
                         str(status.get("message", "")) if failed else None,
                         span.get("events") or [],
                     )
 
 
 def attributes(holder: Any) -> dict[str, Any]:
-    pairs = holder.get("attributes") or ()
-    return {pair["key"]: value_of(pair.get("value") or {}) for pair in pairs}
+    return dict(map(attribute, holder.get("attributes") or ()))
 
 
-def value_of(value: dict[str, Any]) -> Any:
+def attribute(pair: dict[str, Any]) -> tuple[str, Any]:
+    name = pair["key"]
+    try:
+        value = _value_of(pair.get("value") or {})
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"{name} is {repr(pair['value'])[:60]}, not a number") from None
+    return name, value_types.typed(name, value)
+
+
+def _value_of(value: dict[str, Any]) -> Any:
     if "stringValue" in value:
         return value["stringValue"]
     if "intValue" in value:
-        return int(value["intValue"])
+        whole = value["intValue"]
+        return whole if type(whole) is float else int(whole)  # 1.5 must not pass for 1
     if "doubleValue" in value:
         number = float(value["doubleValue"])
         return number if math.isfinite(number) else 0.0
     if "arrayValue" in value:
-        return list(map(value_of, value["arrayValue"].get("values") or ()))
+        return list(map(_value_of, value["arrayValue"].get("values") or ()))
     return value.get("boolValue")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch_otel.model import names
+from torch_otel.report.load.kept_spans import KeptSpans
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.timelines import Timelines
 from torch_otel.report.load.traced_steps import TracedSteps
@@ -195,6 +196,10 @@ class Rank:
         return {**self.traced, **{step: row.duration for step, row in self.rows.items()}}
 
     @property
+    def has_ended(self) -> bool:
+        return bool(self.exit or self.launchers_word)
+
+    @property
     def interrupted(self) -> Span | None:
         """Its exit, if that was by Ctrl-C."""
         kind = self.exit and self.exit.attributes.get(names.ERROR_TYPE)
@@ -208,6 +213,8 @@ class Calls:
     count: int = 0
     size: int = 0
     errors: int = 0
+    last_step: int = -1
+    """The latest step with such a call."""
     durations: array[float] = field(default_factory=lambda: array("d"))
     bandwidths: array[float] = field(default_factory=lambda: array("d"))
 
@@ -215,7 +222,8 @@ class Calls:
 class Run:
     """One attempt of a job. `intake.add` fills it, and everything after loading only reads it."""
 
-    def __init__(self, run_id: str, attempt_id: str) -> None:
+    def __init__(self, run_id: str, attempt_id: str, *, every_step: bool = False) -> None:
+        """With `every_step` it keeps the spans of traced steps, which takes much more memory."""
         self.run_id, self.attempt_id = run_id, attempt_id
         self.start, self.end = 1 << 63, 0
         self.launch_ids: set[str] = set()
@@ -240,7 +248,9 @@ class Run:
         self.phases: dict[tuple[int, int, str], float] = defaultdict(float)
         """Traced time by rank, step and phase."""
         self.timelines = Timelines()
-        self.traced_steps = TracedSteps()
+        self.traced_steps = TracedSteps(every_step=every_step)
+        self.kept = KeptSpans() if every_step else None
+        self.comm_hook: str | None = None
         self.epochs: dict[str, list[float]] = defaultdict(list)
         self.named: dict[str, list[Span]] = defaultdict(list)
         self.pipelines: set[tuple[str, str | None]] = set()

@@ -32,7 +32,8 @@ class TracedStep:
 class TracedSteps(dict[int, dict[int, TracedStep]]):
     """By the step number that its rank gave it, and by rank. The run's middle goes first."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, every_step: bool) -> None:
+        self._most_steps = _MOST_SPANS if every_step else _FIRST_STEPS + _LAST_STEPS
         self._left_out: set[int] = set()
         self._weight = 0
 
@@ -44,7 +45,7 @@ class TracedSteps(dict[int, dict[int, TracedStep]]):
         if ranks is None:
             ranks = self[step] = {}
         self._weight += characters // _CHARACTERS_A_SPAN
-        if len(self) > _FIRST_STEPS + _LAST_STEPS or (self._weight > _MOST_SPANS and len(self) > 1):
+        if len(self) > self._most_steps or (self._weight > _MOST_SPANS and len(self) > 1):
             self._leave_one_out()
             if step not in self:
                 return None

@@ -28,7 +28,6 @@ from torch_otel.report.rules import (
     slowdown,
     stage_imbalance,
     stragglers,
-    thresholds,
     vanished,
     worker_start,
 )
@@ -76,8 +75,6 @@ _SYMPTOMS = {"oversubscription": ("communication", "imbalance", "input", "other"
 def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]:
     """The costliest comes first."""
     slow = [rank for each in findings if each.kind == "straggler" for rank in each.ranks]
-    if len(slow) == thresholds.MOST_STRAGGLERS:  # there may be more than are listed
-        slow = list(stragglers.delays(analysis))
     found = [each for rule in BOTTLENECKS for each in rule(analysis, slow)]
     symptoms = {cause for each in found for cause in _SYMPTOMS.get(each.cause, ())}
     return sorted(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from statistics import fmean, median
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis, lateness, places, step_time, throttling
+from torch_otel.report.analysis import Analysis, hosts, lateness, places, step_time, throttling
 from torch_otel.report.analysis.lateness import Lateness
 from torch_otel.report.rules import thresholds
 from torch_otel.report.rules.bottleneck import at
-from torch_otel.report.rules.finding import Finding, hosts, who
+from torch_otel.report.rules.finding import Finding, who
 
 _ADVICE = {
     "data": "Look at its data loader: its workers, its storage, and the size of its samples.",
@@ -42,7 +43,7 @@ class Delay:
         *,
         recurring: bool,
     ) -> None:
-        self._analysis, self._rank, self._compared = analysis, rank, compared
+        self._analysis, self.rank, self._compared = analysis, rank, compared
         self._own = [analysis.rows[rank][each.step] for each in late]
         self._peers = [analysis.rows[each.peer][each.step] for each in late]
         self.late, self.recurring = late, recurring
@@ -58,9 +59,17 @@ class Delay:
         self.cause = names.OWN_TIME[index]
         """Where it is furthest behind its peers. `explained` is by how much."""
 
-    def finding(self, all_slow: set[int]) -> Finding:
+    def resembles(self, worse: Delay) -> bool:
+        shared = {each.step for each in self.late} & {each.step for each in worse.late}
+        in_the_same_steps = len(shared) >= thresholds.ALIKE_SHARE * len(worse.late)
+        return in_the_same_steps and self.excess >= thresholds.ALIKE_SHARE * worse.excess
+
+    def finding(self, all_slow: set[int], alike: list[Delay]) -> Finding:
+        """For this rank and those that are slow `alike`. Its own figures stand for them all."""
         run, late, compared = self._analysis.run, self.late, self._compared
-        share = self._gain({self._rank})
+        excesses = {each.rank: each.excess for each in (self, *alike)}
+        ranks = sorted(excesses)
+        share = self._gain(set(ranks))
         when, whole = "a step", "step time"
         if self.recurring:
             when = f"in {len(late)} of {len(compared)} steps"
@@ -75,22 +84,32 @@ class Delay:
             words.seconds(median(row.own[index] for row in rows))
             for rows in (self._own, self._peers)
         )
-        line = self._line(all_slow)
+        lines = {each.rank: line for each in (self, *alike) if (line := each._line(all_slow))}
+        usual_line = next((line for line, _ in Counter(lines.values()).most_common(1)), None)
+        subject, worst, advice = "is a straggler: it loses", "It", _ADVICE[self.cause]
+        if alike:
+            subject, worst = "are stragglers: each loses", f"Rank {self.rank}, the costliest,"
+            advice = f"Start with rank {self.rank}. {advice}"
+        if whole_hosts := hosts.wholly_within(run, ranks):
+            advice = (
+                f"Every rank of {words.host_list(whole_hosts)} is slow, so look at what a host's "
+                "ranks share: its cores, memory, disks, cooling and other processes."
+            )
         return Finding(
             "straggler",
-            [self._rank],
-            hosts(run, [self._rank]),
+            ranks,
+            hosts.of(run, ranks),
             self.cause,
-            f"{who(run, [self._rank])} is a straggler: it loses {words.seconds(self.excess)} {when}, "
-            f"mainly in {place}{at(line)}"
+            f"{who(run, ranks)} {subject} {words.seconds_range(excesses.values())} {when}, "
+            f"mainly in {place}{at(usual_line)}"
             + ("." if share is None else f", which costs {share:.0%} of {whole}."),
-            _ADVICE[self.cause],
+            advice,
             [
-                f"It spends {own} in {place}, where a typical peer spends {peers}.",
+                f"{worst} spends {own} in {place}, where a typical peer spends {peers}.",
                 f"It was late in {sum(map(is_late, late))} of the {len(compared)} steps compared.",
                 self._waiting(),
                 *self._throttling(),
-                *self._about_price(share, all_slow),
+                *self._about_price(share, all_slow, len(ranks)),
             ],
             self._typical_step(),
             details={
@@ -98,15 +117,16 @@ class Delay:
                 "seconds_per_step": self.excess,
                 "steps": len(late),
                 "first_step": late[0].step,
+                **({"seconds_by_rank": {str(r): excesses[r] for r in ranks}} if alike else {}),
             },
-            where={str(self._rank): line} if line else None,
+            where={str(rank): lines[rank] for rank in sorted(lines)} or None,
         )
 
     def _line(self, all_slow: set[int]) -> places.Place | None:
         peers = [rank for rank in self.late[0].members if rank not in all_slow]
         least = thresholds.PLACE_SHARE * self.cost / sum(each.period for each in self._compared)
-        run, sample = self._analysis.run, peers[: thresholds.MOST_STRAGGLERS]
-        return places.most_different(run, self._rank, sample, places.sampled_as(self.cause), least)
+        run, sample = self._analysis.run, peers[: thresholds.MOST_PEERS]
+        return places.most_different(run, self.rank, sample, places.sampled_as(self.cause), least)
 
     def _gain(self, fixed: set[int]) -> float | None:
         """The share of the late steps that fixing these ranks would win, or of all if it is recurring."""
@@ -118,7 +138,7 @@ class Delay:
             return None  # only a replay can tell what hides in a pipeline's bubble
         else:
             share = median(
-                lateness.lead(analysis, self._rank, each, fixed) / each.period for each in late
+                lateness.lead(analysis, self.rank, each, fixed) / each.period for each in late
             )
         return share * self._late_part
 
@@ -129,9 +149,9 @@ class Delay:
         )
         return late / compared if self.recurring else 1.0
 
-    def _about_price(self, share: float | None, all_slow: set[int]) -> list[str]:
+    def _about_price(self, share: float | None, all_slow: set[int], merged: int) -> list[str]:
         lines, layout = [], self._analysis.layout
-        if (stage := layout.stages.get(self._rank)) is not None:
+        if (stage := layout.stages.get(self.rank)) is not None:
             alone = len(layout.ranks_of(stage)) == 1
             peers = (
                 "the stages with as many parameters"
@@ -149,7 +169,7 @@ class Delay:
             lines.append(
                 "Most of its delay hides behind something slower, so fixing it alone wins little."
             )
-            if len(all_slow) > 1 and (together := self._gain(all_slow)):
+            if len(all_slow) > merged and (together := self._gain(all_slow)):
                 lines.append(
                     f"Fixing {words.rank_list(all_slow)} together would win {together:.0%}."
                 )
@@ -170,7 +190,7 @@ class Delay:
         return [
             f"Its GPU was throttled ({each.reason.replace('_', ' ')}) in {each.share:.0%} of readings, "
             f"and a typical peer's in {each.usual:.0%}."
-            for each in throttling.of(self._analysis.run, self._rank)
+            for each in throttling.of(self._analysis.run, self.rank)
             if each.share >= thresholds.THROTTLED_SHARE
         ]
 
@@ -181,7 +201,7 @@ class Delay:
         }
 
         def unfitness(each: Lateness) -> tuple[bool, int, float]:
-            undrawn = {self._rank, each.peer}.difference(drawn.get(each.step, ()))
+            undrawn = {self.rank, each.peer}.difference(drawn.get(each.step, ()))
             return each.step not in drawn, len(undrawn), abs(each.excess - self.excess)
 
         return min(self.late, key=unfitness).step

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis import Analysis, hosts
 from torch_otel.report.analysis.endings import standing_error
 from torch_otel.report.load.otlp import Span
-from torch_otel.report.rules.finding import Finding, hosts, step_of, who
+from torch_otel.report.rules.finding import Finding, step_of, who
 
 ABORTED = -6
 """The exit code for SIGABRT."""
@@ -54,7 +54,7 @@ def first_to_raise(analysis: Analysis, exits: dict[int, Span]) -> Finding:
 def finding(analysis: Analysis, ranks: list[int], cause: str, summary: str, advice: str) -> Finding:
     """A failure, with what followed from it and how far the ranks had got."""
     run = analysis.run
-    failure = Finding("failure", ranks, hosts(run, ranks), cause, summary, advice)
+    failure = Finding("failure", ranks, hosts.of(run, ranks), cause, summary, advice)
     if after := [n for n, rank in run.ranks.items() if n not in ranks and standing_error(rank)]:
         failure.evidence.append(
             f"Collectives then failed on {words.rank_list(after)}, as a result."

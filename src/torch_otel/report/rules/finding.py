@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis import Analysis, hosts
 from torch_otel.report.analysis.places import Place
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.run import Run
@@ -40,14 +40,10 @@ class Finding:
     """For each of `stacks`, the ranks at fault that have it."""
 
 
-def hosts(run: Run, ranks: Collection[int]) -> list[str]:
-    return sorted({host for r in ranks if r in run.ranks and (host := run.ranks[r].host)})
-
-
 def who(run: Run, ranks: Collection[int]) -> str:
     """As in "Rank 3 (on node7)"."""
-    named = hosts(run, ranks)
-    where = f" (on {', '.join(named)})" if 0 < len(named) <= 3 else ""
+    named = hosts.of(run, ranks)
+    where = f" (on {words.host_list(named)})" if named else ""
     return words.sentence(words.rank_list(ranks)) + where
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis import Analysis, hosts
 from torch_otel.report.analysis.endings import standing_error
 from torch_otel.report.load.run import Run, Stall, Waiting
 from torch_otel.report.rules import failures, thresholds
-from torch_otel.report.rules.finding import Finding, hosts, step_of
+from torch_otel.report.rules.finding import Finding, step_of
 
 _DEVICE = {
     "computing": "was still running earlier work",
@@ -51,7 +51,7 @@ def describe(
     return Finding(
         "hang",
         sorted(ranks),
-        hosts(run, ranks),
+        hosts.of(run, ranks),
         cause,
         summary + (f", in step {step}." if step is not None else "."),
         advice,

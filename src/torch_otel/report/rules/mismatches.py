@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis import Analysis, hosts
 from torch_otel.report.load.run import Signature
 from torch_otel.report.rules import thresholds
-from torch_otel.report.rules.finding import Finding, hosts, step_of, who
+from torch_otel.report.rules.finding import Finding, step_of, who
 
 
 def find(analysis: Analysis) -> list[Finding]:
@@ -18,8 +18,26 @@ def find(analysis: Analysis) -> list[Finding]:
     for (group, sequence), entries in analysis.run.matched.items():
         if any(entry[1] != entries[0][1] for entry in entries):
             first[group] = min(sequence, first.get(group, sequence))
-    listed = sorted(first.items())[: thresholds.MOST_MISMATCHES]
-    return [_describe(analysis, group, sequence) for group, sequence in listed]
+    findings = [_describe(analysis, group, sequence) for group, sequence in sorted(first.items())]
+    if len(findings) <= thresholds.MOST_MISMATCHES:
+        return findings
+    by_cause = defaultdict(list)
+    for finding in findings:
+        by_cause[finding.cause].append(finding)
+    return [_merge(analysis, first, others) for first, *others in by_cause.values()]
+
+
+def _merge(analysis: Analysis, first: Finding, others: list[Finding]) -> Finding:
+    if others:
+        more = {rank for each in others for rank in each.ranks}
+        first.summary += (
+            f" The {first.cause} differs in {words.count(len(others), 'more group')} too, "
+            f"on {words.rank_list(more)}."
+        )
+        first.ranks = sorted(more.union(first.ranks))
+        first.hosts = hosts.of(analysis.run, first.ranks)
+        first.details["groups"] = [each.details["group"] for each in (first, *others)]
+    return first
 
 
 def _describe(analysis: Analysis, group: str, sequence: int) -> Finding:
@@ -51,7 +69,7 @@ def _describe(analysis: Analysis, group: str, sequence: int) -> Finding:
     return Finding(
         "mismatch",
         odd,
-        hosts(run, odd),
+        hosts.of(run, odd),
         cause,
         summary,
         "Look for a collective under a condition, or a tensor shape, that differs between ranks.",

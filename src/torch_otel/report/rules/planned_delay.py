@@ -8,13 +8,14 @@ from torch_otel.report.rules import thresholds
 from torch_otel.report.rules.finding import Finding
 
 
+def is_the_cause(analysis: Analysis, rank: int, phase: str) -> bool:
+    load = plan.heaviest(analysis.run) if phase in ("forward", "backward") else None
+    return bool(load and load.rank == rank and load.over_mean >= thresholds.LOPSIDED_PLAN)
+
+
 def explain(analysis: Analysis, straggler: Finding) -> Finding:
-    (rank,) = straggler.ranks
     load = plan.heaviest(analysis.run)
-    in_the_model = straggler.cause in ("forward", "backward")
-    if not (
-        load and in_the_model and load.rank == rank and load.over_mean >= thresholds.LOPSIDED_PLAN
-    ):
+    if not (load and is_the_cause(analysis, straggler.ranks[0], straggler.cause)):
         return straggler
     tables = load.tables[: thresholds.MOST_TABLES]
     listed = ", ".join(f"{name} ({words.seconds(seconds)})" for name, seconds in tables)

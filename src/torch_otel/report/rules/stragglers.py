@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
 from statistics import median
 
 from torch_otel.report.analysis import Analysis, lateness
@@ -12,15 +14,33 @@ from torch_otel.report.rules.finding import Finding
 
 
 def find(analysis: Analysis) -> list[Finding]:
-    """At most one finding a rank, from the group in which it costs most. The costliest come first."""
-    worst = delays(analysis)
-    costliest = sorted(worst.values(), key=lambda delay: delay.cost, reverse=True)
-    findings = [delay.finding(set(worst)) for delay in costliest[: thresholds.MOST_STRAGGLERS]]
-    return [planned_delay.explain(analysis, finding) for finding in findings]
+    """Every straggler is in one finding, with those that are slow in the same way. The costliest come first."""
+    worst = _delays(analysis)
+    merged = sorted(_alike(analysis, list(worst.values())), key=lambda same: -same[0].cost)
+    return [
+        planned_delay.explain(analysis, first.finding(set(worst), others))
+        for first, *others in merged
+    ]
 
 
-def delays(analysis: Analysis) -> dict[int, Delay]:
-    """Of every straggler, however many there are."""
+def _alike(analysis: Analysis, delays: list[Delay]) -> Iterator[list[Delay]]:
+    """Sets with one cause, the costliest first in each. A few that differ much in size stay apart."""
+    by_cause: dict[tuple[str, bool, bool], list[Delay]] = defaultdict(list)
+    for delay in sorted(delays, key=lambda delay: -delay.cost):
+        planned = planned_delay.is_the_cause(analysis, delay.rank, delay.cause)
+        by_cause[delay.cause, delay.recurring, planned].append(delay)
+    for first, *rest in by_cause.values():
+        sets = [[first]]
+        for delay in rest:
+            if len(rest) >= thresholds.FEW_STRAGGLERS or delay.resembles(sets[-1][0]):
+                sets[-1].append(delay)
+            else:
+                sets.append([delay])
+        yield from sets
+
+
+def _delays(analysis: Analysis) -> dict[int, Delay]:
+    """Of each straggler, from the group in which it costs most."""
     worst: dict[int, Delay] = {}
     for members in lateness.groups(analysis):
         series = lateness.by_rank(analysis, members)

@@ -116,10 +116,14 @@ LOPSIDED_PLAN = 1.2
 
 # How much is listed
 
-MOST_STRAGGLERS = 16
-"""Beyond the costliest few, more slow ranks tell the reader nothing new."""
+FEW_STRAGGLERS = 3
+"""More stragglers than this with one cause make one finding, whatever their delays."""
+ALIKE_SHARE = 0.75
+"""Fewer make one finding only if each has this share of the worst's delay, and of its late steps."""
+MOST_PEERS = 16
+"""This many peers show where a healthy rank spends its time."""
 MOST_MISMATCHES = 4
-"""One mistake puts many groups out of step, and the first few show it."""
+"""One mistake puts many groups out of step, so more than this are merged by what differs."""
 MOST_STACKS = 4
 """Stacks are long, and ranks that are stuck together mostly have the same one."""
 MOST_TABLES = 3

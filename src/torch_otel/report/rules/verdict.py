@@ -59,7 +59,7 @@ def _unmeasured(analysis: Analysis) -> str | None:
 def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
     run, lines = loaded.run, loaded.notes[:8]
     if len(loaded.notes) > len(lines):
-        lines.append(f"{len(loaded.notes) - len(lines)} more files are cut short.")
+        lines.append(f"{len(loaded.notes) - len(lines)} more files were skipped or are cut short.")
     if missing := run.missing_ranks:
         lines.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
     if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and not standing_stall(r)}:

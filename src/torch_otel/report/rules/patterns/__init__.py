@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from torch_otel.report.analysis import Analysis, scene, stacks
+from torch_otel.report.analysis import Analysis, hosts, scene, stacks
 from torch_otel.report.analysis.scene import Scene
 from torch_otel.report.rules import thresholds
-from torch_otel.report.rules.finding import Finding, hosts
+from torch_otel.report.rules.finding import Finding
 from torch_otel.report.rules.patterns import (
     diverged_model,
     group_creation,
@@ -55,7 +55,7 @@ def explain(analysis: Analysis, findings: list[Finding]) -> list[Finding]:
             first,
             pattern=found.pattern,
             ranks=ranks,
-            hosts=hosts(analysis.run, ranks),
+            hosts=hosts.of(analysis.run, ranks),
             summary=found.summary,
             advice=found.advice,
             evidence=[*found.evidence, *(before or first.evidence * (first.kind == "mismatch"))],
