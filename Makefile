@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu lint bench bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale versions servers simulated-gpu
+.PHONY: demo test test-quick test-gpu lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -33,6 +33,9 @@ bench: .venv/development servers
 	$(UV) pip install --quiet --python .venv torchtel==0.0.3
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(BIN)/python -m benchmarks.stack_sampling
+
+bench-compare: .venv/development
+	$(BIN)/python -m benchmarks.comparison $(ARGS)
 
 bench-diagnosis: .venv/development
 	$(UV) pip install --quiet --python .venv traceml-ai==0.5.0

@@ -36,6 +36,7 @@ def blocks(language):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_blocks_run(job, code):
+    shutil.copytree(ROOT / "tests" / "fixtures", job.folder / "torch-otel-runs")
     job.start(sys.executable, "-c", code).wait()
 
 

@@ -155,3 +155,19 @@ def test_forked_loader_workers_survive_the_grpc_exporter_and_export_nothing(stac
     job.start(LAUNCHER, sys.executable, JOBS / "epochs_job.py", **settings).wait()
     steps = 'pytorch_step_duration_seconds_count{pytorch_run_id="workers"}'
     assert eventually(lambda: [value for _, value in stack.query(steps)] == [200])
+
+
+def test_watch_follows_a_job_through_jaeger(stack, job, tmp_path):
+    settings = to(stack, "grpc", "watched") | {
+        "OTEL_TRACES_EXPORTER": "otlp",
+        "OTEL_BSP_SCHEDULE_DELAY": 500,
+    }
+    url = f"http://{stack.jaeger_ui}/search?service=watched"
+    with Job(tmp_path / "watcher") as watcher:
+        watcher.start(TORCH_OTEL, "watch", url)
+        job.ranks(
+            "compared_job.py", "--steps", 200, trace_first=0, trace_every=0, **settings
+        ).wait()
+        lines = watcher.wait().output.splitlines()
+    assert any("running: ranks 0, 1" in line and "steps/s" in line for line in lines)
+    assert "step 200, ended" in lines[-1]

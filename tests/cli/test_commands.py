@@ -7,7 +7,15 @@ import sysconfig
 
 import pytest
 
-from tests.support.launching import ROOT, SCRIPTS, TORCH_OTEL, command, eventually, free_port
+from tests.support.launching import (
+    ROOT,
+    SCRIPTS,
+    TORCH_OTEL,
+    command,
+    eventually,
+    free_port,
+    report,
+)
 
 
 def test_run_passes_on_the_exit_status_and_says_when_nothing_was_recorded(tmp_path):
@@ -92,3 +100,17 @@ def test_the_demo_runs_when_installed_outside_the_checkout(job, tmp_path, source
     ):
         assert part in output
     assert len(list(job.out.glob("*/report.html"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "expected"),
+    [
+        ("input-bound", "cause", "input"),
+        ("hang", "pattern", "uneven_data"),
+        ("pipeline", "cause", "pipeline_bubble"),
+    ],
+)
+def test_each_demo_is_listed_and_gets_its_diagnosis(job, case, key, expected):
+    assert case in command("demo", "--list").stdout.split()
+    summary = report(job.start(TORCH_OTEL, "demo", case).wait().out)
+    assert expected in [each.get(key) for each in summary["findings"] + summary["bottlenecks"]]

@@ -23,8 +23,8 @@ class Builder:
     With `older`, it writes only what the first release did.
     """
 
-    def __init__(self, size, *, older=False):
-        self.size, self.older = size, older
+    def __init__(self, size, *, older=False, per_host=1):
+        self.size, self.older, self.per_host = size, older, per_host
         self.spans = []
         self.now = defaultdict(float)
         self.numbers = defaultdict(int)
@@ -75,7 +75,9 @@ class Builder:
         self.numbers[rank] += 1
         return self
 
-    def train(self, steps, delays=lambda step, rank: {}, *, group="0", members=None, transfer=0.0):
+    def train(
+        self, steps, delays=lambda step, rank: {}, *, group="0", members=None, transfer=0.0, items=0
+    ):
         """Steps that end in an all-reduce, at which everyone waits for the slowest and the `transfer`."""
         members = members or range(self.size)
         for step in range(steps):
@@ -87,6 +89,7 @@ class Builder:
                 self.step(
                     rank,
                     (group, self.sequences[group]),
+                    items=items,
                     waiting=transfer + slowest - sum(parts.values()),
                     **parts,
                 )
@@ -153,8 +156,8 @@ class Builder:
             found[names.EXIT_CODE] = code
         return self.span(names.RANK_EXIT, rank, found, error=error)
 
-    def analysis(self):
-        run = Run("run", "run")
+    def analysis(self, *, every_step=False):
+        run = Run("run", "run", every_step=every_step)
         for span in self.spans:
             intake.add(run, span)
         return Analysis(run)
@@ -170,7 +173,7 @@ class Builder:
         return [(finding.kind, finding.ranks, finding.cause) for finding in self.findings()]
 
     def _placement(self, rank):
-        return {names.WORLD_SIZE: self.size, names.HOST: f"node{rank}"}
+        return {names.WORLD_SIZE: self.size, names.HOST: f"node{rank // self.per_host}"}
 
 
 def slow(culprit, when=lambda step: True, **parts):

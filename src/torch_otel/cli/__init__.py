@@ -9,10 +9,13 @@ import re
 import sys
 from collections.abc import Sequence
 
-from torch_otel.cli import doctor, report, run
+from torch_otel.cli import compare, demo, doctor, report, run, watch
 from torch_otel.report import words
 from torch_otel.report.errors import InputError
 from torch_otel.version import __version__
+
+_SOURCE = "a folder, an OTLP JSON file or a Jaeger URL"
+_RUN = "a run or attempt id, or the start of one (the newest)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,36 +48,58 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     running = command("run", "run a job with file export, then report on it", run.run)
-    demo = command("demo", "run a two-rank DDP job that has one slow rank", run.demo)
-    for each in (running, demo):
+    showing = command("demo", "run a small job that has a known problem", demo.demo)
+    showing.add_argument(
+        "case", nargs="?", choices=demo.CASES, default="straggler", help="(straggler)"
+    )
+    showing.add_argument("--list", action="store_true", help="say what each case is")
+    for each in (running, showing):
         each.add_argument("--out", metavar="DIR", help="where run folders go (torch-otel-runs)")
     running.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
     reporting = command("report", "say which rank is at fault, and where time went", report.report)
-    reporting.add_argument(
-        "source",
-        nargs="?",
-        metavar="SOURCE",
-        help="a folder (torch-otel-runs), an OTLP JSON file or a Jaeger URL",
+    comparing = command(
+        "compare", "say how much slower or faster a run is, and why", compare.compare
     )
-    reporting.add_argument("--json", action="store_true", help="print one JSON object")
-    reporting.add_argument("--html", metavar="FILE", help="also write a self-contained page")
-    reporting.add_argument("--run", metavar="ID", help="a run or attempt id (the newest)")
+    watching = command("watch", "show a running job's ranks, budget and verdict", watch.watch)
+    for each in (reporting, watching):
+        each.add_argument(
+            "sources", nargs="*", metavar="SOURCE", help=f"{_SOURCE} (torch-otel-runs)"
+        )
+        each.add_argument("--run", metavar="ID", help=_RUN)
+    for side in ("baseline", "candidate"):
+        comparing.add_argument(side, metavar=side.upper(), help=_SOURCE)
+        comparing.add_argument(f"--{side}-run", metavar="ID", help=_RUN)
+    for each in (reporting, comparing):
+        each.add_argument("--json", action="store_true", help="print one JSON object")
+        each.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+    reporting.add_argument("--all", action="store_true", help="print every finding, rank and call")
     reporting.add_argument(
-        "--header",
-        type=_header,
-        action="append",
-        default=[],
-        metavar='"NAME: VALUE"',
-        help="for Jaeger",
+        "--perfetto", metavar="FILE", help="also write the traced steps for Perfetto"
     )
-    reporting.add_argument(
-        "--lookback",
-        type=_days,
-        default=7.0,
-        metavar="DAYS",
-        help="how far back to search Jaeger (7)",
+    comparing.add_argument(
+        "--fail-above",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit with 1 if the candidate is slower by more than this",
     )
+    watching.add_argument("--once", action="store_true", help="print one screen and exit")
+    for each in (reporting, comparing, watching):
+        each.add_argument(
+            "--header",
+            type=_header,
+            action="append",
+            default=[],
+            metavar='"NAME: VALUE"',
+            help="for Jaeger",
+        )
+        each.add_argument(
+            "--lookback",
+            type=_days,
+            default=7.0,
+            metavar="DAYS",
+            help="how far back to search Jaeger (7)",
+        )
     command("doctor", "check versions, patch points and the endpoint", doctor.doctor)
     return parser
 
@@ -92,3 +117,12 @@ def _days(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of days above 0")
+
+
+def _percent(text: str) -> float:
+    try:
+        if 0 <= (percent := float(text.strip().removesuffix("%"))) < math.inf:
+            return percent
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage, such as 5 or 2.5%")

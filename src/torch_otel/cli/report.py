@@ -3,66 +3,71 @@
 from __future__ import annotations
 
 import argparse
-import gc
+import contextlib
 import json
 import sys
 from pathlib import Path
 
-from rich.console import Console
-
-from torch_otel.model import settings
+from torch_otel.cli import reading
 from torch_otel.report.analysis import Analysis
-from torch_otel.report.errors import MALFORMED, InputError
-from torch_otel.report.load import sources
+from torch_otel.report.errors import InputError, naming_wrong_types
+from torch_otel.report.load import kept_spans
 from torch_otel.report.load.attempts import Loaded
-from torch_otel.report.render import page, summary, terminal
-from torch_otel.report.render.progress import Progress
+from torch_otel.report.render import page, perfetto, summary, terminal
+
+_TRACE_BEGINS = '{"traceEvents":['
 
 
 def report(arguments: argparse.Namespace) -> int:
-    html = Path(arguments.html) if arguments.html else None
-    if html and html.is_file() and not _is_page(html):
-        raise InputError(f"{html}: --html would overwrite a file that is not a web page")
-    gc.disable()  # reading makes millions of objects and no cycles, and the process is short
-    try:
-        source = settings.load().output_dir if arguments.source is None else arguments.source
-        headers, lookback_s = dict(arguments.header), arguments.lookback * 86_400
-        with Progress() as progress:
-            loaded = sources.load(source, arguments.run, headers, lookback_s, progress.update)
-        show(loaded, as_json=arguments.json, html=html)
-    finally:
-        gc.enable()
+    html, trace = reading.page_path(arguments.html), _trace_path(arguments.perfetto)
+    if html and trace and html.absolute() == trace.absolute():
+        raise InputError(f"{html}: --html and --perfetto need a file each")
+    with reading.without_collections():
+        listed = reading.given_sources(arguments)
+        loaded = reading.load(arguments, listed, arguments.run, every_step=bool(trace))
+        analysis = show(loaded, as_json=arguments.json, whole=arguments.all, html=html)
+        if trace:
+            _save_trace(trace, analysis)
     return 0
 
 
-def show(loaded: Loaded, *, as_json: bool = False, html: Path | None = None) -> None:
-    try:
+def show(
+    loaded: Loaded, *, as_json: bool = False, whole: bool = False, html: Path | None = None
+) -> Analysis:
+    with naming_wrong_types(loaded.run.run_id):
         analysis = Analysis(loaded.run)
         summarized = summary.summarize(analysis, loaded)
         if as_json:
             printed = json.dumps(summarized, indent=2) + "\n"
         else:
-            printed = terminal.render(summarized, Console() if sys.stdout.isatty() else None)
+            printed = terminal.render(summarized, reading.terminal(), whole=whole)
         drawn = page.render(summarized, analysis) if html else ""
-    except MALFORMED as error:
-        raise InputError(
-            f"run {loaded.run.run_id}: an attribute has the wrong type: {error!r}"
-        ) from None
-    write(printed)
+    reading.write(printed)
     if html:
-        try:
-            html.parent.mkdir(parents=True, exist_ok=True)
-            html.write_text(drawn, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"{html}: can't write the page: {error.strerror}") from None
-        print(f"\nThe same as a page: {html}", file=sys.stderr)
+        reading.save_page(html, drawn)
+    return analysis
 
 
-def write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+def _trace_path(given: str | None) -> Path | None:
+    """`--perfetto run.jsonl` must not overwrite the run. An earlier trace may go."""
+    path = Path(given) if given else None
+    if path and reading.holds_data(path):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if file.read(len(_TRACE_BEGINS)) != _TRACE_BEGINS.encode():
+                raise InputError(f"{path}: --perfetto would overwrite a file that is not a trace")
+    return path
 
 
-def _is_page(path: Path) -> bool:
-    return path.suffix.lower() in (".html", ".htm") or path.stat().st_size == 0
+def _save_trace(path: Path, analysis: Analysis) -> None:
+    kept = analysis.run.kept
+    if not kept:
+        raise InputError(f"run {analysis.run.run_id} has no traced step to write to {path}")
+    with naming_wrong_types(analysis.run.run_id):
+        events = ",\n".join(json.dumps(e, separators=(",", ":")) for e in perfetto.events(analysis))
+    reading.save(path, (_TRACE_BEGINS, "\n", events, '\n],"displayTimeUnit":"ms"}\n'), "trace")
+    print(f"\nThe traced steps, for https://ui.perfetto.dev: {path}", file=sys.stderr)
+    if kept.first_left_out is not None:
+        limit = f"{kept_spans.MOST_SPANS:,} spans"
+        print(
+            f"It ends before step {kept.first_left_out}, at its limit of {limit}.", file=sys.stderr
+        )

@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-from torch_otel.cli import report
+from torch_otel.cli import reading, report
 from torch_otel.report import rules, words
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.errors import MALFORMED, InputError
@@ -90,4 +90,4 @@ class Reporter:
             if stuck and loaded.run.attempt_id not in self._told:
                 self._told.add(loaded.run.attempt_id)
                 text = terminal.render_first_finding(summary.summarize(analysis, loaded))
-                report.write(f"\ntorch-otel: the job has stalled, and is still running.\n{text}")
+                reading.write(f"\ntorch-otel: the job has stalled, and is still running.\n{text}")

@@ -1,4 +1,4 @@
-"""`torch-otel run` and `torch-otel demo`."""
+"""`torch-otel run`."""
 
 from __future__ import annotations
 
@@ -18,11 +18,6 @@ from torch_otel.report import words
 from torch_otel.report.errors import InputError
 
 _LAUNCHER = "from opentelemetry.instrumentation.auto_instrumentation import run; run()"
-_IN_JAEGER = """
-To see the same in Jaeger, start it from a clone of the project, and run again:
-  docker compose -f collector-config/compose.yaml up -d
-  OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4317 torch-otel demo
-Then open http://localhost:16686 and find the operation "step" of the service torch-otel-demo."""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,32 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             "run needs a command, as in: torch-otel run -- torchrun --nproc-per-node 2 train.py"
         )
-    return _run(command, arguments.out, {"OTEL_SERVICE_NAME": _script_name(command)})
+    return launch(command, arguments.out, {"OTEL_SERVICE_NAME": _script_name(command)})
 
 
-def demo(arguments: argparse.Namespace) -> int:
-    print(
-        "Starting two ranks. Rank 1 has a slow data loader; the report should say so.", flush=True
-    )
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc-per-node",
-        "2",
-    ]
-    defaults = {"OTEL_SERVICE_NAME": "torch-otel-demo", "OMP_NUM_THREADS": "1"}
-    defaults["PYTHONWARNINGS"] = "ignore:Failed to initialize NumPy"  # the demo needs none
-    status = _run(
-        [*torchrun, "-m", "opentelemetry.instrumentation.pytorch.demo"], arguments.out, defaults
-    )
-    if status == 0:
-        print(_IN_JAEGER)
-    return status
-
-
-def _run(command: list[str], out: str | None, defaults: dict[str, str]) -> int:
+def launch(command: list[str], out: str | None, defaults: dict[str, str]) -> int:
     for name in settings.unknown_variables():
         print(f"torch-otel: {words.printable(name)} is not a setting", file=sys.stderr)
     # Our own environment's commands, such as torchrun, are found even if it isn't activated.
@@ -78,11 +51,11 @@ def _run(command: list[str], out: str | None, defaults: dict[str, str]) -> int:
             settings.PREFIX + "OUTPUT_DIR": str(folder),
             settings.RUNNER_NOTES: str(notes),
         }
-        reporter, launch = (
+        reporter, launcher = (
             Reporter(notes),
             [sys.executable, "-c", _LAUNCHER, executable, *command[1:]],
         )
-        status = child.run(launch, environment, Path(scratch), reporter.watch)
+        status = child.run(launcher, environment, Path(scratch), reporter.watch)
         reporter.finish(status)
     return status
 

@@ -6,6 +6,8 @@ from torch_otel.model.clock import Clock
 
 MOST_TEXT = 8192
 """Characters in one attribute."""
+WARM_UP_STEPS = 2
+"""DDP settles its buckets in this many steps, and caches and allocators fill."""
 
 
 class RateLimit:

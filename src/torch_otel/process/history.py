@@ -6,13 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch_otel.model import names
+from torch_otel.model import limits, names
 from torch_otel.model.records import Attributes
 from torch_otel.process.figures import Figures
 
 _MOST_ROWS = 128
 _MOST_UNITS = 16
-_WARM_UP_STEPS = 2
 """Allocators fill and DDP settles its buckets in this many steps."""
 
 
@@ -26,7 +25,7 @@ class _Run:
     """Empty until it is over: after the first steps, and those right behind them that compile."""
 
     def add_step(self, figures: Figures) -> None:
-        if not (self.warm_up or self.steps < _WARM_UP_STEPS or figures.spent["compilation"]):
+        if not (self.warm_up or self.steps < limits.WARM_UP_STEPS or figures.spent["compilation"]):
             self.warm_up = {names.RUN_WARM_UP_ITEMS + unit: n for unit, n in self.items.items()}
             self.warm_up[names.RUN_WARM_UP] = self.end - self.start
         self.steps, self.end = self.steps + 1, figures.end

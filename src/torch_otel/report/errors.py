@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 
 class InputError(Exception):
     """Says what is wrong with the source, and where. The command prints it and exits with 2."""
@@ -17,3 +20,12 @@ MALFORMED = (
     RecursionError,
 )
 """What Python raises when valid JSON has another shape or type than we expect."""
+
+
+@contextlib.contextmanager
+def naming_wrong_types(run_id: str) -> Iterator[None]:
+    """Attributes that hold JSON are only parsed as the run is analysed."""
+    try:
+        yield
+    except MALFORMED as error:
+        raise InputError(f"run {run_id}: an attribute has the wrong type: {error!r}") from None

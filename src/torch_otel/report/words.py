@@ -42,6 +42,10 @@ def size(value: float | None) -> str:
     return f"{value:.{0 if unit == 'B' else 1}f} {unit}"
 
 
+def bandwidth(value: float | None) -> str:
+    return "-" if value is None else f"{size(value)}/s"
+
+
 def rank_list(numbers: Collection[int]) -> str:
     text = ranks.pack(numbers).replace(",", ", ")
     if len(text) > 80:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import http.server
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -205,6 +206,62 @@ def test_nothing_to_read_is_an_error(read, tmp_path):
     assert "no spans" in read(tmp_path)
 
 
+def test_a_folder_from_each_host_and_linked_folders_read_as_one(read, tmp_path):
+    for rank in (0, 1):
+        shutil.copytree(
+            RUN, tmp_path / f"host{rank}", ignore=shutil.ignore_patterns(f"rank{1 - rank}.*")
+        )
+    (tmp_path / "links").mkdir()
+    for name in ("host0", "host1", "links"):
+        (tmp_path / "links" / name).symlink_to(tmp_path / name)
+    expected = read(RUN)
+    assert read(tmp_path / "host0", tmp_path / "host1") == read(tmp_path / "links") == expected
+    assert read(tmp_path / "host0", RUN) == expected
+
+
+def test_the_start_of_an_id_will_do_unless_several_have_it(read, lines, tmp_path):
+    first = read(RUN)["run_id"]
+    named = [line.replace(first, name) for name in ("abc", "abcd", "abxy") for line in lines]
+    (tmp_path / "all.json").write_bytes(joined(named))
+    assert [read(tmp_path, "--run", given)["run_id"] for given in ("abx", "abc")] == ["abxy", "abc"]
+    assert "several ids begin with 'ab'" in read(tmp_path, "--run", "ab")
+
+
+def test_our_own_output_and_other_json_beside_a_run_are_skipped_with_a_note(read, tmp_path):
+    shutil.copytree(RUN, tmp_path / "run")
+    expected = read(tmp_path / "run", "--perfetto", tmp_path / "run" / "trace.json")
+    (tmp_path / "run" / "report.json").write_text(json.dumps(expected, indent=2))
+    (tmp_path / "run" / "log.jsonl").write_text('{"loss": 1}\n{"loss": 0.5}\n')
+    summary = read(tmp_path / "run")
+    assert summary | {"notes": []} == expected
+    assert [note.endswith("skipped: it is not OTLP data.") for note in summary["notes"]] == [
+        True
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (r'"intValue":("-?\d+")', r'"stringValue":\1'),
+        (r'"doubleValue":([^}]+)', r'"stringValue":"\1"'),
+        (r'"intValue":"(-?\d+)"', r'"doubleValue":\1.0'),
+        (r'"boolValue":(\w+)', r'"stringValue":"\1"'),
+    ],
+)
+def test_values_saved_as_another_type_give_the_same_report(read, lines, tmp_path, old, new):
+    (tmp_path / "data").write_bytes(joined(re.sub(old, new, line) for line in lines))
+    assert read(tmp_path / "data") == read(RUN)
+
+
+@pytest.mark.parametrize("value", ['"stringValue":"many"', '"doubleValue":1.5', '"boolValue":true'])
+def test_a_value_that_cannot_be_its_type_is_refused_by_name(read, lines, tmp_path, value):
+    key = '"pytorch.step.number","value":{'
+    (tmp_path / "data").write_bytes(
+        joined(line.replace(key + '"intValue":"3"', key + value) for line in lines)
+    )
+    assert re.search("pytorch.step.number is .*, not an integer", read(tmp_path / "data"))
+
+
 def test_the_page_never_overwrites_data(read, tmp_path):
     (tmp_path / "run.jsonl").write_text("precious")
     assert "would overwrite" in read("--html", tmp_path / "run.jsonl", RUN)
@@ -227,6 +284,9 @@ def proxy(lines):
                     }
                 },
             }[route]
+            # A release of Jaeger knows one spelling of its parameters, and finds nothing without them.
+            spelt = {"snake": "query.start_time_min=", "camel": "query.startTimeMin="}.get(mode, "")
+            body = {} if route == "traces" and spelt not in self.path else body
             body = b"<html>" if mode == "html" else json.dumps(body).encode()
             self.send_response(200 if self.headers["Authorization"] else 401)
             self.send_header("Content-Length", str(len(body)))
@@ -246,6 +306,7 @@ def test_jaeger_with_credentials_bad_replies_and_no_server(read, proxy):
     login = ["--header", "Authorization: Bearer secret"]
     assert read(*login, f"{proxy}/ok")["findings"] == read(RUN)["findings"]
     assert read(proxy.replace("//", "//me:secret@") + "/ok/search?service=job")["steps"] == 12
+    assert [read(*login, f"{proxy}/{mode}")["steps"] for mode in ("snake", "camel")] == [12, 12]
     assert "--header" in read(f"{proxy}/ok")
     assert "cut off" in read(*login, f"{proxy}/cut")
     assert "not JSON" in read(*login, f"{proxy}/html")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from statistics import median
 
 from torch_otel.model.outline import Outline
 from torch_otel.report.analysis import alignment, outlines, pipeline, waiting
-from torch_otel.report.analysis.graph import Graph
+from torch_otel.report.analysis.graph import Graph, Stretch
 from torch_otel.report.analysis.layout import Layout
 from torch_otel.report.analysis.replay import Replay, Step
 from torch_otel.report.load.run import Row, Run
@@ -155,14 +154,27 @@ class Analysis:
 
     @cached_property
     def _graphs(self) -> dict[int, Step]:
-        graphs = {}
-        for step, by_rank in self.outlines.items():
-            rows = {rank: self.rows[rank][step] for rank in by_rank}
-            with contextlib.suppress(ValueError):  # its calls don't match up
-                actual = median(row.period for row in rows.values())
-                graph = Graph(by_rank, {rank: sum(row.own) for rank, row in rows.items()}, actual)
-                graphs[step] = Step(step, graph, actual, graph.run())
-        return {number: step for number, step in graphs.items() if step.replayed > 0}
+        graphs = (self._graph(step, by_rank) for step, by_rank in self.outlines.items())
+        return {step.number: step for step in graphs if step}
+
+    def _graph(self, step: int, by_rank: dict[int, Outline]) -> Step | None:
+        rows = {rank: self.rows[rank][step] for rank in by_rank}
+        actual = median(row.period for row in rows.values())
+        try:
+            graph = Graph(by_rank, {rank: sum(row.own) for rank, row in rows.items()}, actual)
+        except ValueError:  # its calls don't match up
+            return None
+        return Step(step, graph, actual, seconds) if (seconds := graph.run()) > 0 else None
+
+    def critical_paths(self) -> Iterator[tuple[dict[int, TracedStep], list[Stretch]]]:
+        """For each step that every rank traced and that replays soundly: its lanes, and its path."""
+        for step, traced in sorted(self._traced.items()):
+            rows = self.by_step.get(step, {})
+            made = {rank: outlines.of(traced[rank], rows[rank]) for rank in traced if rank in rows}
+            whole = {rank: each for rank, each in made.items() if each}
+            replayed = self._graph(step, whole) if len(whole) == self.run.world_size else None
+            if replayed and Replay([replayed], self.layout).is_sound:
+                yield traced, replayed.graph.critical_stretches()
 
     def step_number(self, rank: int, own: int) -> int:
         """What to call a rank's step in a finding. One that no peer shares keeps its number."""

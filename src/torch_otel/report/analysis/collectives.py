@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
+from torch_otel.model import limits
 from torch_otel.report.analysis import Analysis, replay
 from torch_otel.report.analysis.percentiles import percentiles
 from torch_otel.report.load.run import Calls, Run
 
 Key = tuple[str, str, str, int]
 """An operation, a group, an origin and a rank."""
+_OF_THE_TYPICAL_RANK = ("waiting", "transfer", "bus_bandwidth")
 
 
 def summarize(analysis: Analysis) -> list[dict[str, Any]]:
@@ -39,9 +41,49 @@ def summarize(analysis: Analysis) -> list[dict[str, Any]]:
         totals[key[:3]] += seconds[key]
     roles = analysis.layout.roles
     return [
-        rows[key] | {"role": roles[key[1]].name if key[1] in roles else None}
+        rows[key]
+        | {
+            "role": roles[key[1]].name if key[1] in roles else None,
+            "in_steps": _recurs(run.calls.get(key), rows[key]["calls"], analysis.steps),
+        }
         for key in sorted(rows, key=lambda key: (-totals[key[:3]], key))
     ]
+
+
+def _recurs(traced: Calls | None, calls: int, steps: int) -> bool:
+    """False for what only set-up, warm-up or teardown does. All of that is traced."""
+    if traced is None or calls > traced.count or not steps:
+        return True
+    return traced.last_step >= min(limits.WARM_UP_STEPS, steps - 1)
+
+
+def by_role(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The calls that recur, over all the groups that have one role. The costliest come first."""
+    kinds: dict[tuple[str, str, str], list[dict[str, Any]]] = defaultdict(list)
+    for row in rows:
+        if row["in_steps"]:
+            kinds[row["role"], row["operation"], row["origin"]].append(row)
+    return [
+        {
+            "role": role,
+            "operation": operation,
+            "origin": origin,
+            "groups": len({row["group"] for row in same}),
+            "ranks": (ranks := len({row["rank"] for row in same})),
+            "calls": (calls := sum(row["calls"] for row in same)) / ranks,
+            "errors": sum(row["errors"] for row in same),
+            "mean_size": sum(row["mean_size"] * row["calls"] for row in same) / max(calls, 1),
+            "duration": {p: _typical([row["duration"][p] for row in same]) for p in ("p50", "p95")},
+            **{key: _typical([row[key] for row in same]) for key in _OF_THE_TYPICAL_RANK},
+            "every_call": all(row["every_call"] for row in same),
+        }
+        for (role, operation, origin), same in kinds.items()
+    ]
+
+
+def _typical(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
 
 
 def _splits(run: Run) -> dict[Key, list[float]]:

@@ -9,7 +9,7 @@ that finishes early, as a pipeline's last stage does, starts the next one early.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,6 +30,19 @@ class Compute(NamedTuple):
 
     rank: int
     kind: str
+
+
+class Stretch(NamedTuple):
+    """A piece of the critical path. Times are seconds from the start of its rank's step."""
+
+    rank: int
+    part: Compute | Request
+    start: float
+    end: float
+
+
+Lane = list[tuple[int, int, float, float]]
+"""What a rank does in order: the action, its part, its seconds, and when it was over."""
 
 
 class Graph:
@@ -57,6 +70,8 @@ class Graph:
         self._edges: list[tuple[int, int, int, float]] = []
         self._starts = range(len(self.seconds), len(self.seconds) + len(lanes))
         self._ends = list(self._starts)
+        self._reached: list[tuple[int, float]] = [(rank, 0.0) for rank in outlines]
+        """For each node from `_starts` on, its rank and when that really got there."""
         self._nodes = self._connect(lanes)
         if self._inexact and self.run() > _OVERSHOOT * actual:
             for part in self._inexact:  # even the quickest of their kind was mostly waiting
@@ -74,15 +89,35 @@ class Graph:
     @cached_property
     def critical_path(self) -> dict[int, float]:
         """By part, its seconds on the chain that decides the step's length. No other part matters."""
-        times, on_path = self._second_run(self.seconds), defaultdict[int, float](float)
+        on_path = defaultdict[int, float](float)
+        for _, part, length in self._walk_back():
+            on_path[part] += length
+        return on_path
+
+    def critical_stretches(self) -> list[Stretch]:
+        """The same chain in order. A transfer is shown on the rank that goes on after it."""
+        found: list[Stretch] = []
+        for node, index, length in self._walk_back():
+            if node >= self._starts.start:
+                rank, end = self._reached[node - self._starts.start]
+            if (part := self.parts[index]) and length > 0:
+                if found and found[-1][:2] == (rank, part) and found[-1].start - end < _BLOCKED_S:
+                    found[-1] = found[-1]._replace(start=end - length)
+                else:
+                    found.append(Stretch(rank, part, end - length, end))
+                end -= length
+        return found[::-1]
+
+    def _walk_back(self) -> Iterator[tuple[int, int, float]]:
+        """Each edge of the critical path, from its end: the node that it leads to, its part and seconds."""
+        times = self._second_run(self.seconds)
         node = max(self._ends, key=times.__getitem__)
         for source, target, part, share in reversed(self._edges):
             if target == node:
                 length = self.seconds[part] * share
                 if times[source] + length == times[node]:
-                    on_path[part] += length
+                    yield node, part, length
                     node = source
-        return on_path
 
     def _second_run(self, seconds: Sequence[float]) -> list[float]:
         first = self._times(seconds, [0.0] * len(self._starts))
@@ -102,8 +137,8 @@ class Graph:
         self.seconds.append(seconds)
         return len(self.parts) - 1
 
-    def _lane(self, rank: int, outline: Outline, own_time: float) -> list[tuple[int, int, float]]:
-        """What the rank does, in order: compute for some seconds, issue a call, or await one."""
+    def _lane(self, rank: int, outline: Outline, own_time: float) -> Lane:
+        """It computes for some seconds, issues a call, or awaits one."""
         call_parts, seconds = self._calls(rank, outline), self.seconds
         events = [(start, _ISSUES, i) for i, (_, _, start, _) in enumerate(outline.calls)]
         for index, (start, end, waited) in enumerate(outline.waits):
@@ -120,36 +155,34 @@ class Graph:
         other = self._add(Compute(rank, "other"))
         events.sort()
         events.append((outline.seconds, -1, 0))
-        lane, running, waiting, now = list[tuple[int, int, float]](), [other], 0, 0.0
+        lane, running, waiting, now = Lane(), [other], 0, 0.0
         for time, event, index in events:
             if time > now:
                 if not waiting:
-                    lane.append((_COMPUTE, running[-1], time - now))
+                    lane.append((_COMPUTE, running[-1], time - now, time))
                     seconds[running[-1]] += time - now
                 now = time
             if event == _ISSUES:
-                lane.append((_ISSUE, call_parts[index], 0.0))
+                lane.append((_ISSUE, call_parts[index], 0.0, time))
             elif event == _WAIT_BEGINS:
                 waiting += 1
             elif event == _WAIT_ENDS:
                 waiting -= 1
-                lane += [(_AWAIT, call_parts[each], 0.0) for each in outline.waits[index][2]]
+                lane += [(_AWAIT, call_parts[each], 0.0, time) for each in outline.waits[index][2]]
             elif event == _PHASE_BEGINS:
                 running.append(index)
             elif event == _PHASE_ENDS:
                 running.remove(index)
         return self._fit_other(lane, other, own_time - sum(seconds[first_part:other]))
 
-    def _fit_other(
-        self, lane: list[tuple[int, int, float]], other: int, wanted: float
-    ) -> list[tuple[int, int, float]]:
+    def _fit_other(self, lane: Lane, other: int, wanted: float) -> Lane:
         """Own time outside phases includes the gap. Time there beyond it was spent in unseen waits."""
         wanted, found = max(wanted, 0.0), self.seconds[other]
         self.seconds[other] = wanted
         if wanted >= found:
-            return [(_COMPUTE, other, wanted - found), *lane]
+            return [(_COMPUTE, other, wanted - found, 0.0), *lane]
         scale = wanted / found
-        return [(what, part, s * scale if part == other else s) for what, part, s in lane]
+        return [(what, part, s * scale if part == other else s, at) for what, part, s, at in lane]
 
     def _calls(self, rank: int, outline: Outline) -> list[int]:
         """Match each call with its other members', and keep the shortest that any of them took."""
@@ -163,7 +196,7 @@ class Graph:
         found, queues = [], dict[tuple[str, str, int | None], tuple[int, float]]()
         for index, (request, sequence, start, seen) in enumerate(calls):
             end, exact = awaited.get(index, (float("inf"), False)) if seen is None else (seen, True)
-            key = _key(rank, request, sequence, index)
+            key = call_key(rank, request, sequence, index)
             if (part := by_key.get(key)) is None:
                 part = by_key[key] = self._add(request, float("inf"))
             self._members[part] = self._members.get(part, 0) + 1
@@ -191,17 +224,18 @@ class Graph:
         for part in self._inexact:
             self.seconds[part] = least[kind(part)] if part in self._seen_end else 0.0
 
-    def _connect(self, lanes: list[list[tuple[int, int, float]]]) -> int:
+    def _connect(self, lanes: list[Lane]) -> int:
         """Advance each rank until it awaits a call that some member has yet to issue."""
         seconds, missing, before = self.seconds, self._members, self._before
         places, at, nodes = [0] * len(lanes), self._ends, self._starts.stop
         runnable, blocked = list(range(len(lanes))), defaultdict[int, list[int]](list)
-        add = self._edges.append
+        add, reached = self._edges.append, self._reached
         while runnable:
             number = runnable.pop()
             lane, place, node = lanes[number], places[number], at[number]
+            rank = reached[number][0]
             while place < len(lane):
-                what, part, length = lane[place]
+                what, part, length, over_at = lane[place]
                 if what == _ISSUE:
                     add((node, part, 0, 0.0))
                     missing[part] -= 1
@@ -215,9 +249,11 @@ class Graph:
                         break
                     add((node, nodes, 0, 0.0))
                     add((part, nodes, part, 1.0))
+                    reached.append((rank, over_at))
                     node, nodes = nodes, nodes + 1
                 elif length > 0:
                     add((node, nodes, part, length / seconds[part]))
+                    reached.append((rank, over_at))
                     node, nodes = nodes, nodes + 1
                 place += 1
             places[number], at[number] = place, node
@@ -226,7 +262,7 @@ class Graph:
         return nodes
 
 
-def _key(rank: int, request: Request, sequence: int, index: int) -> Hashable:
+def call_key(rank: int, request: Request, sequence: int, index: int) -> Hashable:
     """The same on every member of the call."""
     operation, group, peer = request[:3]
     if not sequence or group.startswith("unregistered"):

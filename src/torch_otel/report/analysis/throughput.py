@@ -47,6 +47,20 @@ def summarize(run: Run, replicas: list[set[int]]) -> dict[str, Any]:
     }
 
 
+def items_per_step(run: Run, replicas: list[set[int]]) -> dict[str, float]:
+    """By unit, the whole job's."""
+    found: Counter[str] = Counter()
+    for replica in replicas:
+        highest: Counter[str] = Counter()
+        for rank in map(run.ranks.__getitem__, replica):
+            items, steps = (
+                (rank.totals.items, rank.step_count) if rank.totals else (_typical_step(rank)[0], 1)
+            )
+            highest |= Counter({unit: count / max(steps, 1) for unit, count in items.items()})
+        found += highest
+    return dict(found)
+
+
 def flops(run: Run) -> dict[str, Any] | None:
     """The job's floating-point operations a second, and their share of its devices' peak."""
     counted = [

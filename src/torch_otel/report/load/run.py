@@ -196,6 +196,12 @@ class Rank:
         return {**self.traced, **{step: row.duration for step, row in self.rows.items()}}
 
     @property
+    def step_count(self) -> int:
+        """Unmeasured steps have no row, and the rows of a long run may have been rotated away."""
+        counted = len(self.rows) + round(sum(self.unmeasured.values()))
+        return max(counted, 1 + max(self.durations, default=-1))
+
+    @property
     def has_ended(self) -> bool:
         return bool(self.exit or self.launchers_word)
 
@@ -293,8 +299,12 @@ class Run:
     @property
     def backend(self) -> str:
         """Of the default group. Empty if the set-up trace is missing."""
-        found = (span.attributes.get(names.BACKEND) for span in self.named.get(names.SETUP, ()))
-        return str(next(filter(None, found), ""))
+        return str(self.attribute(names.SETUP, names.BACKEND) or "")
+
+    def attribute(self, span_name: str, name: str) -> Any:
+        """From the first of the `named` spans that has it, or None."""
+        found = (span.attributes.get(name) for span in self.named.get(span_name, ()))
+        return next((value for value in found if value is not None), None)
 
     @property
     def missing_ranks(self) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch_otel.model import names
 from torch_otel.report.load.otlp import Span
 
 _FIRST_STEPS, _LAST_STEPS = 20, 40
@@ -18,6 +19,7 @@ class Bar(NamedTuple):
     start: int
     end: int
     detail: str
+    microbatch: int | None
 
 
 class Timelines(dict[int, list[Bar]]):
@@ -38,4 +40,5 @@ class Timelines(dict[int, list[Bar]]):
                 self._bars -= len(self.pop(leaving))
         if step in self and self._bars < _MOST_BARS:
             self._bars += 1
-            self[step].append(Bar(rank, span.name, span.start, span.end, detail))
+            microbatch = span.attributes.get(names.MICROBATCH)
+            self[step].append(Bar(rank, span.name, span.start, span.end, detail, microbatch))

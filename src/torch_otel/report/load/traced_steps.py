@@ -53,6 +53,9 @@ class TracedSteps(dict[int, dict[int, TracedStep]]):
 
     def _leave_one_out(self) -> None:
         numbers = sorted(self)
-        leaving = 0 if numbers[0] == 0 else numbers[min(_FIRST_STEPS, (len(numbers) - 1) // 2)]
-        self._left_out.add(leaving)
-        self._weight -= sum(each.weight for each in self.pop(leaving).values())
+        middle = numbers[min(_FIRST_STEPS, (len(numbers) - 1) // 2)]
+        self.leave_out(0 if numbers[0] == 0 else middle)
+
+    def leave_out(self, step: int) -> None:
+        self._left_out.add(step)
+        self._weight -= sum(each.weight for each in self.pop(step).values())

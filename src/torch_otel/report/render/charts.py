@@ -14,8 +14,8 @@ from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.load.timelines import Bar
 
-_WIDTH, _LEFT, _RIGHT = 1000, 72, 16
-_LANE, _BAR = 46, 18
+WIDTH, LEFT, RIGHT = 1000, 84, 16
+_LANE, _BAR, _THICK_BAR = 46, 18, 34
 _MOST_POINTS = 500
 
 
@@ -37,6 +37,7 @@ class Box(NamedTuple):
     width: float
     height: float
     hint: str
+    opacity: float = 1.0
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Chart:
 
     title: str
     height: int
-    width: int = _WIDTH + 16
+    width: int = WIDTH + 16
     grid: list[tuple[float, float, float, float]] = field(default_factory=list)
     """Lines as x1, y1, x2 and y2."""
     boxes: list[Box] = field(default_factory=list)
@@ -54,8 +55,40 @@ class Chart:
     labels: list[Label] = field(default_factory=list)
 
 
-def timeline(bars: list[Bar], ranks: list[int], at_fault: set[int]) -> Chart | None:
-    """Each lane starts at its own step's start, since hosts' clocks may differ."""
+def budget(shares: dict[str, float]) -> Chart:
+    chart = Chart("Where the time went", _THICK_BAR)
+    _stack(chart, 0, 0, [(part, f"{s:.0%}", s * chart.width) for part, s in shares.items()])
+    return chart
+
+
+def steps_side_by_side(seconds: dict[str, dict[str, float]]) -> Chart:
+    """A bar for each run, from its seconds by part, on one scale."""
+    chart = Chart("The mean step of each run", len(seconds) * (_THICK_BAR + 8))
+    scale = (chart.width - LEFT) / max(sum(parts.values()) for parts in seconds.values())
+    for index, (name, parts) in enumerate(seconds.items()):
+        y = index * (_THICK_BAR + 8)
+        chart.labels.append(Label(0, y + 22, name, ""))
+        _stack(
+            chart, LEFT, y, [(p, words.seconds(s), s * scale) for p, s in parts.items() if s > 0]
+        )
+    return chart
+
+
+def _stack(chart: Chart, x: float, y: float, parts: list[tuple[str, str, float]]) -> None:
+    for part, figure, width in parts:
+        label = f"{part} {figure}"
+        chart.boxes.append(Box(part, x, y, max(width - 2, 1), _THICK_BAR, label))
+        if width > 7.5 * len(label) + 12:
+            chart.labels.append(Label(x + 8, y + 22, label, "inside large"))
+        x += width
+
+
+def timeline(
+    bars: list[Bar], ranks: dict[int, str], at_fault: set[int], *, together: bool = False
+) -> Chart | None:
+    """A lane for each of `ranks`, with its name. Each starts at its own step's start, since hosts'
+    clocks may differ. `together` keeps one clock for all, as long as their steps overlap on it.
+    """
     lanes: dict[int, list[Bar]] = defaultdict(list)
     for bar in bars:
         if bar.rank in ranks:
@@ -63,22 +96,23 @@ def timeline(bars: list[Bar], ranks: list[int], at_fault: set[int]) -> Chart | N
     if not lanes:
         return None
     zero = {rank: min(bar.start for bar in lane) for rank, lane in lanes.items()}
+    ends = (max(bar.end for bar in lane) for lane in lanes.values())
+    if together and max(zero.values()) < min(ends):
+        zero = dict.fromkeys(zero, min(zero.values()))
     length = max(
         max(bar.end - zero[bar.rank] for lane in lanes.values() for bar in lane) / 1e9, 1e-6
     )
-    scale, height = (_WIDTH - _LEFT - _RIGHT) / length, len(lanes) * _LANE + 26
+    scale, height = (WIDTH - LEFT - RIGHT) / length, len(lanes) * _LANE + 26
     chart = Chart("One step, with a lane per rank", height)
     for tick in _ticks(length):
-        x = _LEFT + tick * scale
+        x = LEFT + tick * scale
         chart.grid.append((x, 0, x, height - 22))
         chart.labels.append(
             Label(x, height - 6, words.seconds(tick) if tick else "0", "axis middle")
         )
-    for index, rank in enumerate(sorted(lanes)):
+    for index, rank in enumerate(rank for rank in ranks if rank in lanes):
         top = index * _LANE + 4
-        chart.labels.append(
-            Label(0, top + 14, names.lane(rank), "fault" if rank in at_fault else "")
-        )
+        chart.labels.append(Label(0, top + 14, ranks[rank], "fault" if rank in at_fault else ""))
         _draw_lane(chart, lanes[rank], top, zero[rank], scale)
     return chart
 
@@ -88,14 +122,18 @@ def _draw_lane(chart: Chart, bars: list[Bar], top: int, zero: int, scale: float)
     labelled_to = {True: 0.0, False: 0.0}  # by row; buckets overlap, and their labels must not
     for bar in sorted(bars, key=lambda bar: (bar.name != names.lane(bar.rank), bar.start)):
         seconds = (bar.end - bar.start) / 1e9
-        x, width = _LEFT + (bar.start - zero) / 1e9 * scale, max(seconds * scale, 1.5)
+        x, width = LEFT + (bar.start - zero) / 1e9 * scale, max(seconds * scale, 1.5)
         if bar.name == names.lane(bar.rank):
             chart.boxes.append(Box("lane", x, top - 2, width, 2 * _BAR + 6, ""))
             continue
         upper = bar.name in names.PHASES or bar.name == names.STALL
         y, label = top if upper else top + _BAR + 2, f"{bar.name} {words.seconds(seconds)}"
         style = bar.name if upper else "collective"
-        chart.boxes.append(Box(style, x, y, width, _BAR, f"{label} {bar.detail}"))
+        hint = f"{label} {bar.detail}"
+        if upper and bar.microbatch is not None:
+            label = f"{bar.name[0].upper()}{bar.microbatch}"
+            hint += f"microbatch {bar.microbatch}"
+        chart.boxes.append(Box(style, x, y, width, _BAR, hint))
         if x >= labelled_to[upper] and width > (room := 6.5 * len(label) + 8):
             chart.labels.append(Label(x + 5, y + 13, label, "inside"))
             labelled_to[upper] = x + room
@@ -111,10 +149,23 @@ def step_times(analysis: Analysis, at_fault: set[int]) -> Chart | None:
             series["step"][step].append(seconds)
         for step, row in analysis.rows[number].items() if at_fault else ():
             series["culprit" if number in at_fault else "others"][step].append(sum(row.own))
-    lines = {kind: _thinned(by_step) for kind, by_step in series.items() if by_step}
-    if len(lines.get("step", ())) < 2:
+    return over_the_run(
+        {
+            kind: {step: median(each) for step, each in steps.items()}
+            for kind, steps in series.items()
+        }
+    )
+
+
+def over_the_run(series: dict[str, dict[int, float]]) -> Chart | None:
+    """A line for each CSS class, from its seconds by step."""
+    lines = {kind: _thinned(by_step) for kind, by_step in series.items() if len(by_step) > 1}
+    if not lines:
         return None
-    first, last = lines["step"][0][0], lines["step"][-1][0]
+    first, last = (
+        min(each[0][0] for each in lines.values()),
+        max(each[-1][0] for each in lines.values()),
+    )
     # A first step that compiles for a minute would flatten all the others.
     top = (
         max((value for line in lines.values() for step, value in line if step), default=0) * 1.15
@@ -123,16 +174,16 @@ def step_times(analysis: Analysis, at_fault: set[int]) -> Chart | None:
     height, floor = 220, 194
 
     def x(step: float) -> float:
-        return _LEFT + (step - first) / (last - first) * (_WIDTH - _LEFT - _RIGHT)
+        return LEFT + (step - first) / (last - first) * (WIDTH - LEFT - RIGHT)
 
     def y(seconds: float) -> float:
         return floor - min(seconds / top, 1) * (floor - 8)
 
     chart = Chart("Step time over the run", height)
     for tick in _ticks(top, 4):
-        chart.grid.append((_LEFT, y(tick), _WIDTH - _RIGHT, y(tick)))
+        chart.grid.append((LEFT, y(tick), WIDTH - RIGHT, y(tick)))
         chart.labels.append(
-            Label(_LEFT - 8, y(tick) + 4, words.seconds(tick) if tick else "0", "axis end")
+            Label(LEFT - 8, y(tick) + 4, words.seconds(tick) if tick else "0", "axis end")
         )
     steps = (first + tick for tick in _ticks(last - first) if tick == int(tick))
     chart.labels += [
@@ -143,9 +194,9 @@ def step_times(analysis: Analysis, at_fault: set[int]) -> Chart | None:
     return chart
 
 
-def _thinned(by_step: dict[int, list[float]]) -> list[tuple[int, float]]:
-    """The median over ranks, and over a long run the slowest of each stretch."""
-    points = [(step, median(values)) for step, values in sorted(by_step.items())]
+def _thinned(by_step: dict[int, float]) -> list[tuple[int, float]]:
+    """Over a long run, the slowest of each stretch."""
+    points = sorted(by_step.items())
     stride = -(-len(points) // _MOST_POINTS)
     return [max(points[i : i + stride], key=lambda p: p[1]) for i in range(0, len(points), stride)]
 

@@ -11,9 +11,11 @@ from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.load.run import Run
-from torch_otel.report.render import charts, tables
+from torch_otel.report.render import charts, grid, overview, prose, tables
 from torch_otel.report.render.summary import Json
 from torch_otel.report.rules import verdict
+
+_MOST_LANES = 8
 
 
 def render(report: Json, analysis: Analysis) -> str:
@@ -22,30 +24,48 @@ def render(report: Json, analysis: Analysis) -> str:
     slow = {rank for each in findings if each["kind"] == "straggler" for rank in each["ranks"]}
     step = _step_to_show(analysis, findings)
     bars = [] if step is None else analysis.timelines[step]
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            report=report,
-            entries=tables.entries(report),
-            layout_lines=tables.budget_lines(report) + tables.layout_lines(report),
-            facts=_facts(report, analysis.run),
-            healthy=report["verdict"] == verdict.HEALTHY,
-            step=step,
-            timeline=charts.timeline(bars, tables.shown_ranks(report), at_fault),
-            phases=names.PHASES,
-            step_times=charts.step_times(analysis, slow),
-            stragglers=words.rank_list(slow) if slow else None,
-            phase_table=tables.step_time(report)._replace(title="Time by rank and phase"),
-            heat=_heat(report),
-            tables=[tables.throughput(report), tables.collectives(report)],
-            plan_lines=tables.plan_lines(plan) if plan else [],
-            plan_tables=[tables.plan_memory(plan), tables.plan_tables(plan)] if plan else [],
-        )
+    stages = _one_pipeline(analysis, at_fault)
+    lanes = stages or {rank: names.lane(rank) for rank in tables.shown_ranks(report, _MOST_LANES)}
+    shares = prose.budget_shares(report["budget"]) if report["budget"] else {}
+    by_rank = tables.step_time(report)._replace(title="Time by rank and phase")
+    few = len(report["ranks"]) <= overview.FEW_RANKS
+    return template("page.html").render(
+        report=report,
+        entries=prose.entries(report),
+        about=overview.throughput(report) + prose.about_the_run(report) + report["notes"],
+        facts=_facts(report, analysis.run),
+        healthy=report["verdict"] == verdict.HEALTHY,
+        shares=shares,
+        budget=charts.budget(shares),
+        budget_heading=report["budget"] and prose.budget_heading(report["budget"]),
+        grid=grid.draw(analysis, at_fault),
+        shares_batches=grid.shares_batches(analysis),
+        step=step,
+        pipeline_ranks=words.rank_list(stages) if stages else None,
+        timeline=charts.timeline(bars, lanes, at_fault, together=bool(stages)),
+        phases=names.PHASES,
+        step_times=charts.step_times(analysis, slow),
+        stragglers=words.rank_list(slow) if slow else None,
+        by_rank=by_rank,
+        distribution=None if few else overview.step_time(report),
+        heat=_heat(report),
+        roles=overview.roles(report),
+        details=[tables.collectives(report), tables.throughput(report)],
+        plan_lines=prose.plan_lines(plan) if plan else [],
+        plan_tables=[tables.plan_memory(plan), tables.plan_tables(plan)] if plan else [],
     )
 
 
-def _environment() -> jinja2.Environment:
+def _one_pipeline(analysis: Analysis, at_fault: set[int]) -> dict[int, str]:
+    """A rank of each stage, from a copy of the model that has a rank at fault if any does."""
+    stages = analysis.layout.stages
+    copy = max(analysis.layout.replicas(), key=lambda ranks: bool(ranks & at_fault), default=set())
+    ordered = sorted(copy & stages.keys(), key=lambda rank: (rank in at_fault, -rank))
+    by_stage = {stages[rank]: rank for rank in ordered}
+    return {rank: f"stage {stage}" for stage, rank in sorted(by_stage.items())}
+
+
+def template(name: str) -> jinja2.Template:
     return jinja2.Environment(
         loader=jinja2.PackageLoader("torch_otel.report.render"),
         autoescape=True,
@@ -54,7 +74,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-    )
+    ).get_template(name)
 
 
 def _printable(value: object) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_otel.report import rules, words
 from torch_otel.report.analysis import (
@@ -17,7 +17,7 @@ from torch_otel.report.analysis import (
 )
 from torch_otel.report.analysis.replay import Replay
 from torch_otel.report.load.attempts import Loaded
-from torch_otel.report.rules import restarts, verdict
+from torch_otel.report.rules import outliers, restarts, verdict
 from torch_otel.report.rules.bottleneck import Bottleneck
 from torch_otel.report.rules.finding import Finding
 
@@ -25,11 +25,24 @@ Json = dict[str, Any]
 _INSIDE_COMPUTE = ("host_bound", "oversubscription", "slowdown", "memory_growth")
 
 
-def summarize(analysis: Analysis, loaded: Loaded) -> Json:
-    run = loaded.run
-    findings, planned = rules.diagnose(analysis), plan.summarize(run)
-    bottlenecks, layout = rules.bottlenecks(analysis, findings), analysis.layout
-    spent = budget.of(analysis, loaded.earlier)
+class Diagnosis(NamedTuple):
+    """The parts of the report that have types of their own."""
+
+    findings: list[Finding]
+    bottlenecks: list[Bottleneck]
+    budget: budget.Budget | None
+
+
+def diagnose(analysis: Analysis, loaded: Loaded) -> Diagnosis:
+    findings = rules.diagnose(analysis)
+    bottlenecks = rules.bottlenecks(analysis, findings)
+    return Diagnosis(findings, bottlenecks, budget.of(analysis, loaded.earlier))
+
+
+def headline(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = None) -> Json:
+    """The verdict and what it rests on, without the tables' figures."""
+    run, planned = loaded.run, plan.summarize(loaded.run)
+    findings, bottlenecks, spent = diagnosis or diagnose(analysis, loaded)
     lead = _lead(findings, bottlenecks, planned, spent)
     earlier = restarts.of(loaded)
     crashed = [(number, each) for number, each in enumerate(earlier, 1) if each.findings]
@@ -55,6 +68,14 @@ def summarize(analysis: Analysis, loaded: Loaded) -> Json:
             for number, each in enumerate(earlier, 1)
         ],
         "budget": spent and spent._asdict(),
+    }
+
+
+def summarize(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = None) -> Json:
+    run, layout, calls = loaded.run, analysis.layout, collectives.summarize(analysis)
+    diagnosis = diagnosis or diagnose(analysis, loaded)
+    return {
+        **headline(analysis, loaded, diagnosis),
         "layout": layout.sizes,
         "groups": layout.summarize_groups(),
         "pipeline": analysis.pipeline._asdict() if analysis.pipeline else None,
@@ -63,10 +84,12 @@ def summarize(analysis: Analysis, loaded: Loaded) -> Json:
         "other_runs": loaded.others,
         "notes": verdict.notes(analysis, loaded),
         "ranks": [r | {"stage": layout.stages.get(r["rank"])} for r in step_time.summarize(run)],
+        "outliers": outliers.find(analysis, diagnosis.findings),
         "throughput": throughput.summarize(run, layout.replicas()),
         "flops": throughput.flops(run),
-        "collectives": collectives.summarize(analysis),
-        "torchrec": planned,
+        "collectives": calls,
+        "roles": collectives.by_role(calls),
+        "torchrec": plan.summarize(run),
     }
 
 

@@ -1,8 +1,7 @@
-"""The report's tables, for the terminal and the page alike."""
+"""The report's tables of every rank and call, for the terminal and the page alike."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from torch_otel.report.render.summary import Json
 MOST_RANKS = 16
 _MOST_CALL_ROWS = 32
 _MOST_TABLES = 20
-_MOST_LINES = 8
 
 
 class Table(NamedTuple):
@@ -29,9 +27,11 @@ class Table(NamedTuple):
     """The leading columns that tell rows apart. A table that is split repeats them."""
 
 
-def shown_ranks(report: Json, most: int = MOST_RANKS) -> list[int]:
+def shown_ranks(report: Json, most: int | None = MOST_RANKS) -> list[int]:
     """Those at fault, then the lowest."""
     known = [rank["rank"] for rank in report["ranks"]]
+    if most is None:
+        return known
     at_fault = [rank for finding in report["findings"] for rank in finding["ranks"][: most // 2]]
     present = set(known)
     return sorted(
@@ -39,95 +39,27 @@ def shown_ranks(report: Json, most: int = MOST_RANKS) -> list[int]:
     )
 
 
-def entries(report: Json) -> list[Json]:
-    """The findings and the bottlenecks in one shape, with the verdict's first."""
-    bottlenecks = [{**each, "kind": "bottleneck", "stacks": {}} for each in report["bottlenecks"]]
-    earlier = [each for restart in report["restarts"] for each in restart["findings"]]
-    leading = [each for each in earlier if report["verdict"].endswith(each["summary"])][-1:]
-    found = [
-        {**each, "lines": _lines_of_code(each), "stacks": _stacks(each)}
-        for each in (*report["findings"], *leading, *bottlenecks)
-    ]
-    found.sort(key=lambda each: not report["verdict"].endswith(each["summary"]))
-    if found and report["verdict"].endswith(found[0]["summary"]):
-        found[0]["summary"] = report["verdict"]
-    return found
-
-
-def _lines_of_code(entry: Json) -> list[str]:
-    def line(place: Json) -> str:
-        code = f": {place['code']}" if place["code"] else ""
-        return f"{place['file']}:{place['line']}, in {place['function']}{code}"
-
-    where = entry["where"] or {}
-    if "file" in where:
-        return [line(where)]
-    ranks = defaultdict(list)
-    for rank, place in where.items():
-        ranks[line(place)].append(int(rank))
-    return [f"{words.rank_list(each)} at {text}" for text, each in ranks.items()][:_MOST_LINES]
-
-
-def _stacks(entry: Json) -> dict[str, str]:
-    """By the ranks that have it, so that each shows once."""
-    same = entry.get("same_stack", {})
-    return {
-        words.sentence(words.rank_list(same.get(rank, [int(rank)]))): stack
-        for rank, stack in entry["stacks"].items()
-    }
-
-
-def budget_lines(report: Json) -> list[str]:
-    lines, budget, flops = [], report["budget"], report["flops"]
-    if budget:
-        shares = sorted(((s / budget["wall"], p) for p, s in budget["parts"].items()), reverse=True)
-        parts = ", ".join(f"{part} {share:.0%}" for share, part in shares if share >= 0.005)
-        outside = f"{words.seconds(budget['setup'])} before and after the steps"
-        if budget["restart"]:
-            outside += f" and {words.seconds(budget['restart'])} of restarts"
-        lines.append(
-            f"Time: {words.seconds(budget['wall'])} from the first step to the last: {parts}."
-        )
-        lines.append(f"Goodput: {budget['goodput']:.0%}, with {outside}.")
-    lines += [
-        each["summary"] for each in report["restarts"] if each["summary"] not in report["verdict"]
-    ]
-    if flops:
-        rate = f"{flops['per_second_per_rank'] / 1e12:.3g} TFLOP/s a rank ({flops['source']})"
-        use = "Set OTEL_PYTHON_TORCH_PEAK_FLOPS for its share of the peak"
-        if flops["utilization"] is not None:
-            use = f"That is {flops['utilization']:.1%} of the device's peak"
-        lines.append(f"FLOPs: {rate}. {use}.")
-    return lines
-
-
-def layout_lines(report: Json) -> list[str]:
-    lines, layout, pipeline, replay = [], report["layout"], report["pipeline"], report["replay"]
-    if any(size > 1 for name, size in layout.items() if name != "data"):
-        sizes = ", ".join(f"{name} {size}" for name, size in layout.items() if size > 1)
-        inferred = any(group["inferred"] for group in report["groups"])
-        lines.append(f"Layout: {sizes}{' (inferred from the traffic)' if inferred else ''}.")
-    if pipeline and pipeline["bubble"] is not None:
-        shape = f"{pipeline['stages']} stages and {pipeline['microbatches'] or 'an unknown number of'} microbatches"
-        theory = pipeline["theoretical_bubble"]
-        lines.append(
-            f"Pipeline: {pipeline['schedule'] or 'an unknown schedule'} with {shape}. The bubble is "
-            f"{pipeline['bubble']:.0%}"
-            + ("." if theory is None else f", and in theory {theory:.0%}.")
-        )
-    if replay and replay["ideal"] is not None:
-        lines.append(
-            f"Replay: a step takes {words.seconds(replay['actual'])} and replays within "
-            f"{abs(replay['error']):.1%}. With even work it would take {words.seconds(replay['ideal'])}."
-        )
-    return lines
-
-
-def step_time(report: Json) -> Table:
-    shown = shown_ranks(report)
+def phase_columns(report: Json) -> list[str]:
     phases = [rank["phases"] for rank in report["ranks"]]
     rare = (names.GRAPH_PHASE, *names.INTERRUPTIONS)
-    columns = [*names.CAUSES, *(n for n in rare if any(p.get(n) for p in phases)), "waiting"]
+    return [*names.CAUSES, *(n for n in rare if any(p.get(n) for p in phases)), "waiting"]
+
+
+def phase_footer(report: Json) -> str:
+    phases = [rank["phases"] for rank in report["ranks"]]
+    footer = "Phases are means of a rank's own time. Its waiting for other ranks is shown apart."
+    if all(p.get("waiting") is None for p in phases):
+        footer = "Phases are means over traced steps, and include any waiting for other ranks."
+    elif report["world_size"] > 1 and all(p.get("checkpoint") is None for p in phases):
+        footer += " This run recorded only the waiting inside steps."
+    if idle := [rank["device_idle"] for rank in report["ranks"] if rank["device_idle"] is not None]:
+        footer += f" Times are the device's, which waits {words.seconds(fmean(idle))} a step for the host."
+    return footer
+
+
+def step_time(report: Json, *, whole: bool = False) -> Table:
+    shown = set(shown_ranks(report, None if whole else MOST_RANKS))
+    columns = phase_columns(report)
     rows = [
         [
             str(rank["rank"]),
@@ -139,17 +71,8 @@ def step_time(report: Json) -> Table:
         for rank in report["ranks"]
         if rank["rank"] in shown and rank["steps"]
     ]
-    footer = "Phases are means of a rank's own time. Its waiting for other ranks is shown apart."
-    if rows and all(row[-1] == "-" for row in rows):
-        footer = "Phases are means over traced steps, and include any waiting for other ranks."
-    elif report["world_size"] > 1 and all(p.get("checkpoint") is None for p in phases):
-        footer += " This run recorded only the waiting inside steps."
-    if idle := [rank["device_idle"] for rank in report["ranks"] if rank["device_idle"] is not None]:
-        footer += f" Times are the device's, which waits {words.seconds(fmean(idle))} a step for the host."
-    header = ["rank", "host", "steps", "p50", "p95", *columns]
-    return Table(
-        "Step time", header, rows, 2, footer + _left_out(len(report["ranks"]), len(shown), "ranks")
-    )
+    footer = phase_footer(report) + left_out(len(report["ranks"]), len(shown), "ranks")
+    return Table("Step time", ["rank", "host", "steps", "p50", "p95", *columns], rows, 2, footer)
 
 
 def throughput(report: Json) -> Table:
@@ -173,12 +96,14 @@ def throughput(report: Json) -> Table:
     )
 
 
-def collectives(report: Json) -> Table:
-    shown, groups = (
-        shown_ranks(report, 8),
+def collectives(report: Json, *, whole: bool = False) -> Table:
+    groups, calls = (
         {each["group"]: _group(each) for each in report["groups"]},
+        report["collectives"],
     )
-    calls = [call for call in report["collectives"] if call["rank"] in shown][:_MOST_CALL_ROWS]
+    if not whole:
+        shown = shown_ranks(report, 8)
+        calls = [call for call in calls if call["rank"] in shown][:_MOST_CALL_ROWS]
     rows = [
         [
             call["operation"],
@@ -189,7 +114,7 @@ def collectives(report: Json) -> Table:
             *(words.seconds(call["duration"][p]) for p in ("p50", "p95", "p99")),
             words.seconds(call["waiting"]),
             words.seconds(call["transfer"]),
-            "-" if call["bus_bandwidth"] is None else words.size(call["bus_bandwidth"]) + "/s",
+            words.bandwidth(call["bus_bandwidth"]),
         ]
         for call in calls
     ]
@@ -198,7 +123,7 @@ def collectives(report: Json) -> Table:
     footer += "Waiting is for the last rank to arrive, and transfer is the rest (means)."
     if any("?" in row[1] for row in rows):
         footer += " A role with ? is inferred from the traffic."
-    footer += _left_out(len(report["collectives"]), len(calls), "rows")
+    footer += left_out(len(report["collectives"]), len(calls), "rows")
     header += ["waiting", "transfer", "bus bandwidth"]
     return Table("Collectives", header, rows, 3, footer, key_columns=4)
 
@@ -213,25 +138,8 @@ def _group(group: Json) -> str:
     return f"{role}{'?' if group['inferred'] else ''} {members}"
 
 
-def plan_lines(plan: Json) -> list[str]:
-    if plan["failure"]:
-        return list(plan["failure"])
-    lines = [
-        f"Plan {plan['fingerprint']}: {plan['table_count']} tables, {plan['proposals']} proposals "
-        f"in {words.seconds(plan['seconds'])}."
-    ]
-    if plan["fullest_rank"] is not None:
-        lines.append(
-            f"The fullest rank is {plan['fullest_rank']}, with {plan['imbalance']:.2f} times the mean "
-            f"{plan['tier'].upper()}."
-        )
-    if plan["pipelines"]:
-        lines.append(f"Pipeline: {', '.join(plan['pipelines'])}.")
-    return lines + [f"Warning: {warning}" for warning in plan["warnings"]]
-
-
-def plan_memory(plan: Json) -> Table:
-    fullest = sorted(plan["ranks"], key=lambda rank: -rank["estimated"])[:MOST_RANKS]
+def plan_memory(plan: Json, most: int | None = MOST_RANKS) -> Table:
+    fullest = sorted(plan["ranks"], key=lambda rank: -rank["estimated"])[:most]
     rows = [
         [
             str(rank["rank"]),
@@ -251,7 +159,7 @@ def plan_memory(plan: Json) -> Table:
     )
     footer = (
         f"Used is {used}. Planned time is for the tables, and measured time is all of forward and backward."
-        + _left_out(len(plan["ranks"]), len(rows), "ranks")
+        + left_out(len(plan["ranks"]), len(rows), "ranks")
     )
     header = [
         "rank",
@@ -265,7 +173,7 @@ def plan_memory(plan: Json) -> Table:
     return Table(f"{plan['tier'].upper()} by rank", header, rows, 1, footer)
 
 
-def plan_tables(plan: Json) -> Table:
+def plan_tables(plan: Json, most: int | None = _MOST_TABLES) -> Table:
     def word(table: dict[str, Any], name: str) -> str:
         return str(table.get(name, "-"))
 
@@ -278,7 +186,7 @@ def plan_tables(plan: Json) -> Table:
             f"{word(table, 'rows')} x {word(table, 'dimension')}",
             *(words.size(table.get(name)) for name in ("size", "hbm", "ddr")),
         ]
-        for table in plan["tables"][:_MOST_TABLES]
+        for table in plan["tables"][:most]
     ]
     header = ["table", "sharding", "kernel", "ranks", "shape", "size", "HBM", "DDR"]
     return Table(
@@ -286,9 +194,9 @@ def plan_tables(plan: Json) -> Table:
         header,
         rows,
         4,
-        _left_out(plan["table_count"] or 0, len(rows), "tables").strip(),
+        left_out(plan["table_count"] or 0, len(rows), "tables").strip(),
     )
 
 
-def _left_out(total: int, shown: int, what: str) -> str:
+def left_out(total: int, shown: int, what: str) -> str:
     return f" {total - shown} more {what} are not shown." if total > shown else ""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch_otel.model import limits
+
 # When a rank is late in one step
 
 LATE_S = 0.005
@@ -59,7 +61,7 @@ LEAST_STEPS_FOR_ALL_CLEAR = GLARING_SCORE + 1
 
 UNMEASURED_SHARE = 0.25
 """A straggler could hide in this share of the steps, so with that many unmeasured there is no all-clear."""
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = limits.WARM_UP_STEPS
 """DDP settles its buckets in this many steps, which on some backends go unmeasured."""
 THROTTLED_SHARE = 0.05
 """Any GPU meets its power cap for a moment, which explains nothing."""
@@ -114,12 +116,27 @@ HIDDEN_SHARE = 0.5
 LOPSIDED_PLAN = 1.2
 """The planner's estimates are rough, so a rank must be planned this much above the mean to be its doing."""
 
+# When two runs differ
+
+COMPARED_STEPS = 6
+"""With fewer steps after warm-up, their spread says nothing of the error."""
+STRETCHES = 8
+"""A run is cut into this many. More would be too short to be independent, and fewer widen the interval."""
+LONG_STEP = 1.5
+"""A step this many times the usual one holds a pause."""
+BETWEEN_RUNS = 0.02
+"""Identical runs differ by about this much in ways that nothing within one run shows."""
+PART_OF_CHANGE = 0.2
+"""A phase that explains less of the change than this has too few samples to name a line."""
+
 # How much is listed
 
 FEW_STRAGGLERS = 3
 """More stragglers than this with one cause make one finding, whatever their delays."""
 ALIKE_SHARE = 0.75
 """Fewer make one finding only if each has this share of the worst's delay, and of its late steps."""
+OUTLIER_SHARE = 0.1
+"""A rank whose own time is this share of a step above its peers' gets a row, straggler or not."""
 MOST_PEERS = 16
 """This many peers show where a healthy rank spends its time."""
 MOST_MISMATCHES = 4

@@ -10,6 +10,7 @@ from torch_otel.report.load.attempts import Loaded
 from torch_otel.report.rules import thresholds
 
 HEALTHY = "No rank is at fault: no straggler, hang, mismatch or failure."
+STILL_RUNNING = "The job is still running, or was killed."
 _UNMEASURED = {
     "cuda_graph": "collectives may have run inside a CUDA graph, where waiting can't be told from work",
     "no_device_timing": "the device was not timed, so waiting can't be told from work",
@@ -30,10 +31,7 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     if loaded.status:
         return f"The job ended with status {loaded.status}. No rank is at fault in the {analysis.steps} steps exported."
     if without_exit(run):
-        return (
-            f"No rank is at fault in the {analysis.steps} steps exported so far. "
-            "The job is still running, or was killed."
-        )
+        return f"No rank is at fault in the {analysis.steps} steps exported so far. {STILL_RUNNING}"
     if run.world_size > 1 and len(run.ranks) < 2:
         return "No hang, mismatch or failure. There is no other rank's data to compare with."
     measured = [

@@ -1,0 +1,45 @@
+"""`torch-otel compare`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+
+from torch_otel.cli import reading
+from torch_otel.report.comparison.side import Side
+from torch_otel.report.errors import InputError, naming_wrong_types
+from torch_otel.report.render import compared
+
+
+def compare(arguments: argparse.Namespace) -> int:
+    html = reading.page_path(arguments.html)
+    with reading.without_collections():
+        baseline = _side(arguments, arguments.baseline, arguments.baseline_run)
+        candidate = _side(arguments, arguments.candidate, arguments.candidate_run)
+        with naming_wrong_types(f"{baseline.run.run_id} or {candidate.run.run_id}"):
+            found = compared.summarize(baseline, candidate)
+            drawn = compared.render_page(found, baseline, candidate) if html else ""
+    if arguments.json:
+        reading.write(json.dumps(found, indent=2) + "\n")
+    else:
+        reading.write(compared.render_text(found, reading.terminal()))
+    if html:
+        reading.save_page(html, drawn)
+    if (limit := arguments.fail_above) is None:
+        return 0
+    if found["interval"] is None:  # a gate that passes for want of data is no gate
+        raise InputError("--fail-above can't judge runs that have so few steps")
+    if found["regressed"] and 100 * found["change"] > limit:
+        print(
+            f"torch-otel: {found['change']:.1%} slower is above the limit of {limit:g}%",
+            file=sys.stderr,
+        )
+        return 1
+    return 0
+
+
+def _side(arguments: argparse.Namespace, source: str, run: str | None) -> Side:
+    loaded = reading.load(arguments, [source], run)
+    with naming_wrong_types(loaded.run.run_id):
+        return Side(loaded, is_newest=run is None)

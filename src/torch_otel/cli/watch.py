@@ -1,0 +1,127 @@
+"""`torch-otel watch`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from torch_otel.cli import reading
+from torch_otel.report import words
+from torch_otel.report.errors import InputError, naming_wrong_types
+from torch_otel.report.load import recent, sources
+from torch_otel.report.render import blocks
+from torch_otel.report.render.live import View
+
+_EVERY_S = 2.0
+_RESTARTS_WITHIN_S = 20.0
+"""After a failure, torchrun may start the job again."""
+_WIDTH = 80
+
+
+class Watcher:
+    """Reads what is new, and keeps the last view when a read fails."""
+
+    def __init__(self, reader: sources.Reader) -> None:
+        self._reader = reader
+        self.view: View | None = None
+        self.problem = ""
+        self._seen: tuple[str, int] | None = None
+        self._heard_at = time.monotonic()
+
+    @property
+    def quiet_s(self) -> float:
+        return time.monotonic() - self._heard_at
+
+    @property
+    def is_over(self) -> bool:
+        if not (self.view and self.view.has_ended):
+            return False
+        failed = any(each["kind"] != "straggler" for each in self.view.report["findings"])
+        return not failed or self.quiet_s > _RESTARTS_WITHIN_S
+
+    def refresh(self) -> None:
+        """Raises `InputError`."""
+        self._reader.read()
+        self.problem = ""
+        if not self._reader.runs.starts:
+            return
+        loaded = self._reader.loaded()
+        run = loaded.run
+        if (run.attempt_id, run.spans) != self._seen:
+            # The job's clock may be off from ours, so it is asked only about the time before we began.
+            age = 0.0 if self._seen else max(time.time() - run.end / 1e9, 0.0)
+            self._seen, self._heard_at = (run.attempt_id, run.spans), time.monotonic() - age
+            with naming_wrong_types(run.run_id):
+                recent.trim(run)
+                self.view = View(loaded)
+
+    def screen(self, width: int) -> list[Text]:
+        lines = list(self.view.screen(self.quiet_s, width)) if self.view else []
+        return lines + [blocks.text(note, "yellow") for note in self._notes()]
+
+    def line(self) -> str:
+        seen = [self.view.line(self.quiet_s)] if self.view else []
+        return " | ".join([*seen, *map(words.printable, self._notes())])
+
+    def _notes(self) -> list[str]:
+        return (
+            [self.problem]
+            if self.problem
+            else []
+            if self.view
+            else ["Waiting for the job's first spans."]
+        )
+
+
+def watch(arguments: argparse.Namespace) -> int:
+    headers, lookback_s = dict(arguments.header), arguments.lookback * 86_400
+    listed = reading.given_sources(arguments)
+    reader = sources.Reader(listed, arguments.run, headers, lookback_s, live=True)
+    watcher, terminal = Watcher(reader), reading.terminal()
+    watcher.refresh()
+    if arguments.once:
+        reader.loaded()  # which says why, if there is no run
+        reading.write(blocks.join(watcher.screen(terminal.width if terminal else _WIDTH), terminal))
+        return 0
+    with (
+        _in_place(watcher, terminal)
+        if terminal and terminal.is_interactive
+        else _as_lines(watcher) as show
+    ):
+        show()
+        while not watcher.is_over:
+            time.sleep(_EVERY_S)
+            try:
+                watcher.refresh()
+            except InputError as error:  # a server or a mount may come back
+                watcher.problem = str(error)
+            show()
+    return 0
+
+
+@contextlib.contextmanager
+def _in_place(watcher: Watcher, terminal: Console) -> Iterator[Callable[[], None]]:
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    with Live(console=terminal, auto_refresh=False, vertical_overflow="crop") as live:
+        yield lambda: live.update(Group(*watcher.screen(terminal.width)), refresh=True)
+
+
+@contextlib.contextmanager
+def _as_lines(watcher: Watcher) -> Iterator[Callable[[], None]]:
+    last = ""
+
+    def show() -> None:
+        nonlocal last
+        if (line := watcher.line()) != last:
+            reading.write(f"{time.strftime('%H:%M:%S')} {line}\n")
+        last = line
+
+    yield show

@@ -1,0 +1,80 @@
+"""One run of a comparison."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from itertools import dropwhile
+from statistics import fmean
+from typing import Any
+
+from torch_otel.model import limits, names
+from torch_otel.report.analysis import Analysis, throughput
+from torch_otel.report.comparison import pace
+from torch_otel.report.errors import InputError
+from torch_otel.report.load.attempts import Loaded
+from torch_otel.report.load.run import Row
+
+
+class Side:
+    """Its figures are over the steps after warm-up, with their checkpoints and evaluation."""
+
+    def __init__(self, loaded: Loaded, *, is_newest: bool = True) -> None:
+        """Raises `InputError` for a run with no steps."""
+        self.loaded, self.run, self.is_newest = loaded, loaded.run, is_newest
+        self.analysis = Analysis(loaded.run)
+        self.items = throughput.items_per_step(self.run, self.analysis.layout.replicas())
+        """By unit, the job's items a step."""
+        self.pace = self._pace()
+
+    @cached_property
+    def steady(self) -> dict[int, dict[int, Row]]:
+        """By step and rank. Empty where most steps have no rows, as with collectives in a CUDA graph."""
+        if any(
+            sum(r.unmeasured.values()) > max(len(r.rows), limits.WARM_UP_STEPS)
+            for r in self.run.ranks.values()
+        ):
+            return {}
+
+        def warms_up(entry: tuple[int, dict[int, Row]]) -> bool:
+            step, rows = entry
+            return step < limits.WARM_UP_STEPS or any(
+                r.seconds_in("compilation") for r in rows.values()
+            )
+
+        return dict(dropwhile(warms_up, self.analysis.by_step.items())) or self.analysis.by_step
+
+    @cached_property
+    def is_older(self) -> bool:
+        return any(row.pauses is None for rows in self.steady.values() for row in rows.values())
+
+    @cached_property
+    def periods(self) -> dict[int, float]:
+        """By step, with the gap before it."""
+        if self.steady:
+            return {
+                n: fmean(row.period for row in rows.values()) for n, rows in self.steady.items()
+            }
+        durations = max(self.analysis.durations.values(), key=len, default={})
+        return {step: s for step, s in sorted(durations.items()) if step >= limits.WARM_UP_STEPS}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "run_id": self.run.run_id,
+            "world_size": self.run.world_size,
+            "steps": self.pace.steps,
+            "step_time": self.pace.seconds,
+            "throughput": {unit: count / self.pace.seconds for unit, count in self.items.items()},
+        }
+
+    def _pace(self) -> pace.Pace:
+        if sum(self.periods.values()) <= 0:
+            raise InputError(f"run {self.run.run_id} has no steps to compare")
+        paused = [max(row.interrupted for row in rows.values()) for rows in self.steady.values()]
+        found = pace.of(list(self.periods.values()), paused or [0.0] * len(self.periods))
+        rank = max(self.run.ranks.values(), key=lambda rank: rank.step_count)
+        if self.steady or rank.totals is None or names.RUN_WARM_UP not in rank.summary:
+            return found
+        # Traced steps favour the slow ones and leave out the gaps, but the totals have every step.
+        seconds = rank.totals.seconds - float(rank.summary[names.RUN_WARM_UP])
+        steps = rank.step_count - limits.WARM_UP_STEPS
+        return found._replace(seconds=seconds / steps) if seconds > 0 and steps > 0 else found
