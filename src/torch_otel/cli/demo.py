@@ -15,7 +15,7 @@ CASES = {
     "straggler": "Rank 1 has a slow data loader",
     "input-bound": "Every rank waits for its data, and none is at fault",
     "hang": "Rank 1 runs out of batches first, and rank 0 waits for it until it times out",
-    "pipeline": "A pipeline has too few microbatches to keep its stages busy",
+    "pipeline": "A pipeline doesn't split its batches, so its stages take turns",
 }
 _IN_JAEGER = """
 To see the same in Jaeger, start it from a clone of the project, and run again:

@@ -48,6 +48,7 @@ def test_calls_that_overlap_and_side_threads_get_tracks_of_their_own():
     job.now[0] += 0.005
     job.call(0, 2, seconds=0.01).call(0, 1, group="1", more=SIDE_THREAD).step(0)
     assert sorted(tracks(events(job))[0]) == [
+        "critical path",
         "group 0 of rank 0",
         "group 0 of rank 0 (2)",
         "heartbeat (thread 7)",

@@ -46,7 +46,7 @@ def test_the_jobs_text_is_never_markup_emoji_or_highlighted(console):
         summary=NASTY, advice=NASTY, evidence=[NASTY], stacks={"1": NASTY}
     )
     text = terminal.render(summary, console, whole=True)
-    assert text.count(NASTY) == 5 + text.partition("Collectives\n")[2].count("all_reduce")
+    assert text.count(NASTY) == 5 + text.rpartition("Collectives")[2].count("all_reduce")
     assert ("\x1b[1m" in text) == (console is not None)
 
 

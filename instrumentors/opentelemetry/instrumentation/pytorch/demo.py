@@ -59,7 +59,7 @@ def pipeline(rank: int) -> None:
 
     model = network(8)
     stage = PipelineStage(model, rank, 2, torch.device("cpu"))
-    schedule = ScheduleGPipe(stage, n_microbatches=2, loss_fn=nn.functional.mse_loss)
+    schedule = ScheduleGPipe(stage, n_microbatches=1, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step, (features, target) in enumerate(loader(0), start=1):
         optimizer.zero_grad()
