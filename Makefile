@@ -58,8 +58,9 @@ bench-scale: .venv/development servers
 versions: $(UV)
 	UV=$(UV) .ci/versions $(ARGS)
 
-# Where they can't be built, the tests that need them skip and say why.
+# Where they can't be had, the tests that need them skip and say why.
 servers:
+	-tests/servers/fetch
 	-tests/servers/build
 
 simulated-gpu: .venv/development

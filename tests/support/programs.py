@@ -20,7 +20,7 @@ def skip_if_quick():
 
 def find(*names):
     skip_if_quick()
-    path = os.pathsep.join([str(CACHE / "bin"), os.environ["PATH"], str(CACHE / "compose" / "bin")])
+    path = os.pathsep.join([str(CACHE / "bin"), os.environ["PATH"]])
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found
     return missing(
