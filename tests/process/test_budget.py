@@ -52,6 +52,19 @@ def test_work_on_a_batch_before_the_forward_pass_is_compute_and_after_the_update
     assert rig.column("other")[1:] == pytest.approx([0.7] * 4)
 
 
+def test_a_schedules_own_work_between_microbatches_is_compute_and_logging_after_it_is_not():
+    rig = Rig().make("main")
+    for _ in range(5):
+        rig.loop.begin_schedule({}, trains=True)
+        for name, pause in (("forward", 0), ("forward", 0.1), ("backward", 0.1)):
+            phase = rig.spend(pause).loop.enter(name, {names.MICROBATCH: 0})
+            rig.spend(0.01).loop.leave(phase)
+        rig.loop.end_schedule()
+        rig.spend(0.3).update()
+    spent = seconds(rig)
+    assert (spent["compute"], spent["other"]) == pytest.approx((5 * 0.24, 5 * 0.3))
+
+
 def test_a_declared_step_that_we_cannot_see_into_is_compute():
     rig = Rig()
     for _ in range(5):

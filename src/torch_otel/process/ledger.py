@@ -62,6 +62,8 @@ class Ledger:
         elif work.kind == "phase":
             if work.end > work.start:  # else it was taken back
                 self.phases[work.name].append(span)
+                if work.attributes and names.MICROBATCH in work.attributes:
+                    self.activities["microbatch"].append(span)
         elif work.kind == "wait":
             self.activities["waiting"].append(while_in_flight(work))
         elif work.kind == "replay":
@@ -135,7 +137,9 @@ class Ledger:
         third_party = [
             s for name, spans in self.phases.items() if name not in PRECEDENCE for s in spans
         ]
-        return third_party + self._from_batch_to_forward()
+        passes = self.activities.get("microbatch")
+        schedule = [(min(passes)[0], max(passes)[1])] if passes else []  # its own bookkeeping
+        return third_party + schedule + self._from_batch_to_forward()
 
     def _from_batch_to_forward(self) -> list[Span]:
         if not (self.phases.get("data") and self.phases.get("forward")):

@@ -12,7 +12,9 @@ def seconds(value: float | None) -> str:
         return "-"
     if abs(value) >= 1:
         return f"{value:.2f} s" if value < 100 else f"{value:.0f} s"
-    return f"{value * 1e3:.{0 if abs(value) >= 0.09995 else 1 if abs(value) >= 0.000995 else 2}f} ms"
+    return (
+        f"{value * 1e3:.{0 if abs(value) >= 0.09995 else 1 if abs(value) >= 0.000995 else 2}f} ms"
+    )
 
 
 def seconds_range(values: Collection[float]) -> str:

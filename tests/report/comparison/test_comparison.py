@@ -61,6 +61,11 @@ def test_warm_up_is_no_change():
     assert found["verdict"].startswith("No change shows")
 
 
+def test_a_wide_interval_is_not_called_no_change():
+    found = compare(job(), job(slow(0, lambda step: step == 20, data=3.0)))
+    assert found["verdict"].startswith("The runs are too noisy to tell")
+
+
 def test_a_larger_batch_is_judged_by_the_item():
     found = compare(job(), job(everywhere(forward=0.05), items=16))
     assert (found["per"], found["change"]) == ("samples", pytest.approx(-0.25))

@@ -62,6 +62,11 @@ def test_the_grid_has_a_cell_for_each_rank_and_a_band_for_each_stage():
     assert first != second
 
 
+def test_the_grid_marks_a_heavy_stage_though_it_has_no_peers():
+    chart = grid.draw(pipelines.job(2, 1, 4, lambda rank: 0.01).analysis(), set(), heavy={1})
+    assert [box.style for box in chart.boxes] == ["compute", "warm"]
+
+
 def test_a_thousand_cells_stay_inside_the_drawing_and_apart():
     chart = grid.draw(Builder(1024, per_host=8).train(2).analysis(), set())
     assert len({(box.x, box.y) for box in chart.boxes}) == 1024

@@ -78,7 +78,7 @@ def _stack(chart: Chart, x: float, y: float, parts: list[tuple[str, str, float]]
     for part, figure, width in parts:
         label = f"{part} {figure}"
         chart.boxes.append(Box(part, x, y, max(width - 2, 1), _THICK_BAR, label))
-        if width > 7.5 * len(label) + 12:
+        if width > 8.5 * len(label) + 12:
             chart.labels.append(Label(x + 8, y + 22, label, "inside large"))
         x += width
 
@@ -135,7 +135,7 @@ def _draw_lane(chart: Chart, bars: list[Bar], top: int, zero: int, scale: float)
             hint += f"microbatch {bar.microbatch}"
         chart.boxes.append(Box(style, x, y, width, _BAR, hint))
         if x >= labelled_to[upper] and width > (room := 6.5 * len(label) + 8):
-            chart.labels.append(Label(x + 5, y + 13, label, "inside"))
+            chart.labels.append(Label(x + 5, y + 13, label, f"inside backed {style}"))
             labelled_to[upper] = x + room
 
 

@@ -15,6 +15,7 @@ from torch_otel.report.render.blocks import tabulate, text
 from torch_otel.report.render.summary import Json
 from torch_otel.report.render.tables import Table
 
+_WIDEST_FOR_NO_CHANGE = 0.1
 _SIDES = ("baseline", "candidate")
 _VISIBLE = 0.001
 _MOST_GROUPS = 5
@@ -60,7 +61,9 @@ def _verdict(found: Json) -> str:
         return f"The runs are too short to tell. The candidate took {size}."
     interval = "95% interval {:+.1%} to {:+.1%}".format(*found["interval"])
     if not (found["regressed"] or found["improved"]):
-        return f"No change shows: {change:+.1%} in time per {per} ({interval})."
+        is_narrow = max(map(abs, found["interval"])) <= _WIDEST_FOR_NO_CHANGE
+        lead = "No change shows" if is_narrow else "The runs are too noisy to tell"
+        return f"{lead}: {change:+.1%} in time per {per} ({interval})."
     part = found["cause"] or found["gained_in"]
     mainly = f", mainly in {part}" if part else ""
     lines = [each for each in found["lines"] or () if each["change"] / change >= 0.5]

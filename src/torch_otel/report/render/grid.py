@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis, spread
@@ -12,7 +13,7 @@ _MOST_NUMBERED = 64
 _FULL_HEAT_SHARE = 0.25
 
 
-def draw(analysis: Analysis, at_fault: set[int]) -> Chart | None:
+def draw(analysis: Analysis, at_fault: set[int], heavy: Collection[int] = ()) -> Chart | None:
     """A band for each pipeline stage. In it, ranks that share a batch, or else a host, touch."""
     if analysis.run.world_size < 2:
         return None
@@ -32,6 +33,8 @@ def draw(analysis: Analysis, at_fault: set[int]) -> Chart | None:
                 style, opacity, hint = _look(analysis, rank, standings.get(rank))
                 if rank in at_fault:
                     style, opacity, hint = "culprit", 1.0, f"{hint}, at fault"
+                elif rank in heavy:
+                    style, opacity, hint = "warm", 1.0, f"{hint}, in the heaviest stage"
                 chart.boxes.append(Box(style, x, y, width - 2, height - 2, hint, opacity))
                 if numbered:
                     ink = "middle inside large" if rank in at_fault else "middle"

@@ -22,6 +22,8 @@ def render(report: Json, analysis: Analysis) -> str:
     findings, plan = report["findings"], report["torchrec"]
     at_fault = {rank for finding in findings for rank in finding["ranks"]}
     slow = {rank for each in findings if each["kind"] == "straggler" for rank in each["ranks"]}
+    imbalances = [each for each in report["bottlenecks"] if each["cause"] == "stage_imbalance"]
+    heavy = {rank for each in imbalances for rank in each["ranks"]}
     step = _step_to_show(analysis, findings)
     bars = [] if step is None else analysis.timelines[step]
     stages = _one_pipeline(analysis, at_fault)
@@ -38,7 +40,7 @@ def render(report: Json, analysis: Analysis) -> str:
         shares=shares,
         budget=charts.budget(shares),
         budget_heading=report["budget"] and prose.budget_heading(report["budget"]),
-        grid=grid.draw(analysis, at_fault),
+        grid=grid.draw(analysis, at_fault, heavy),
         shares_batches=grid.shares_batches(analysis),
         step=step,
         pipeline_ranks=words.rank_list(stages) if stages else None,
@@ -93,8 +95,9 @@ def _facts(report: Json, run: Run) -> list[str]:
         f"{report['steps']} steps",
     ]
     for setup in run.named.get(names.SETUP, [])[:1]:
-        facts.append(f"torch {setup.attributes.get(names.TORCH_VERSION)}")
-        facts += [str(setup.attributes[names.BACKEND])] if names.BACKEND in setup.attributes else []
+        for key, prefix in ((names.TORCH_VERSION, "torch "), (names.BACKEND, "")):
+            if key in setup.attributes:
+                facts.append(f"{prefix}{setup.attributes[key]}")
     return facts
 
 
