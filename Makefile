@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale versions servers simulated-gpu
+.PHONY: demo test test-quick test-gpu test-torch lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -22,6 +22,9 @@ test-quick: .venv/development
 
 test-gpu: .venv/development
 	TORCH_OTEL_GPU=real $(BIN)/pytest tests/gpu $(ARGS)
+
+test-torch: .venv/development
+	TORCH_OTEL_TORCH_SUITE=all $(BIN)/pytest -s tests/test_torch_suite.py $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

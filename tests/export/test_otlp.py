@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from torch_otel.capture import guard
 from torch_otel.export import otlp
 
 NOT_FOUND = "Failed to export metrics batch code: 404, reason: Not Found"
@@ -31,3 +32,20 @@ def test_our_own_exporter_repeats_nothing_and_explains_a_lone_jaeger(caplog, mon
     ]
     assert not keep.filter(complaint("torch-otel-otlp"))
     assert "lone Jaeger" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "used", "warnings"),
+    [
+        (" GRPC", "grpc", 0),
+        ("http/protobuf", "http/protobuf", 0),
+        ("http/json", "http/protobuf", 1),
+    ],
+)
+def test_a_protocol_that_we_cannot_speak_is_named_once(
+    monkeypatch, caplog, setting, used, warnings
+):
+    monkeypatch.setattr(guard, "_said", set())
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", setting)
+    assert [otlp.protocol("traces"), otlp.protocol("metrics")] == [used, used]
+    assert sum(setting in message for message in caplog.messages) == warnings

@@ -42,6 +42,8 @@ def protocol(signal: str) -> str:
     address = endpoint(signal) or ""
     looks_like_http = ":4318" in address or "/v1/" in address
     chosen = (_setting(signal, "PROTOCOL") or ("http" if looks_like_http else "grpc")).lower()
+    if chosen not in ("grpc", "http", "http/protobuf"):
+        guard.warn_once(f"the OTLP protocol {chosen!r} is not supported, so http/protobuf is used")
     return "grpc" if chosen == "grpc" else "http/protobuf"
 
 
