@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu test-torch lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale versions servers simulated-gpu
+.PHONY: demo test test-quick test-gpu test-torch lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale bench-soak versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -33,7 +33,7 @@ lint: .venv/development
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/development servers
-	$(UV) pip install --quiet --python .venv torchtel==0.0.3
+	$(UV) pip install --quiet --python .venv torchtel==0.0.3 traceml-ai==0.5.0
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(BIN)/python -m benchmarks.stack_sampling
 
@@ -57,6 +57,9 @@ bench-layouts: .venv/development
 
 bench-scale: .venv/development servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-soak: .venv/development
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 versions: $(UV)
 	UV=$(UV) .ci/versions $(ARGS)

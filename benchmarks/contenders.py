@@ -1,5 +1,6 @@
 """Ways to observe a collective. Run as a worker: each line in is a round, each line out its CPU."""
 
+import collections
 import functools
 import logging
 import sys
@@ -14,7 +15,11 @@ from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metr
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.instrumentation.pytorch import PyTorchInstrumentor
 from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import MetricExporter, PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.export import (
+    InMemoryMetricReader,
+    MetricExporter,
+    PeriodicExportingMetricReader,
+)
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from torch.distributed import c10d_logger
@@ -102,6 +107,52 @@ def textbook():
     return lambda work: (work(), tracing.force_flush(), metering.force_flush())
 
 
+def lean_textbook():
+    """Its labels are made once, and its metrics are never encoded."""
+    tracing, _ = providers(queue=1_000_000)
+    tracer, meter = (
+        tracing.get_tracer("lean"),
+        MeterProvider([InMemoryMetricReader()]).get_meter("lean"),
+    )
+    histogram = meter.create_histogram("duration")
+    labels = {"operation": "all_reduce", "group": "0", "backend": "fake", "rank": 0}
+
+    def traced(original, instance, args, kwargs):
+        with tracer.start_as_current_span(
+            "all_reduce", attributes=labels | {"size": args[0].nbytes}
+        ):
+            start = time.perf_counter()
+            result = original(*args, **kwargs)
+            histogram.record(time.perf_counter() - start, labels)
+        return result
+
+    wrapt.wrap_function_wrapper(dist, "all_reduce", traced)
+    return lambda work: (work(), tracing.force_flush())
+
+
+def empty_hooks():
+    """The floor for the hook tap."""
+    dist.group.WORLD.register_pre_hook(1, lambda args: None)
+    dist.group.WORLD.register_post_hook(1, lambda args: None)
+    return bare()
+
+
+def noting_hooks():
+    """The least that times a call to its completion and learns its size. It exports nothing."""
+    notes = collections.deque(maxlen=1000)
+
+    def before(args):
+        notes.append((args.name, args.input_tensors[0].nbytes, args.async_op, time.perf_counter()))
+
+    def after(args):
+        future = args.work.get_future()
+        notes.append((future.done() and len(future.value()), time.perf_counter()))
+
+    dist.group.WORLD.register_pre_hook(1, before)
+    dist.group.WORLD.register_post_hook(1, after)
+    return bare()
+
+
 def profiler():
     def run(work):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -131,6 +182,8 @@ def torchtel():
 
 CONTENDERS = {
     "bare torch": bare,
+    "empty hooks": empty_hooks,
+    "hooks that only take notes": noting_hooks,
     "torch's wait-counter decorator": wait_counter_decorator,
     "log-building timer decorator": log_building_timer,
     "textbook": textbook,
@@ -140,15 +193,17 @@ CONTENDERS = {
 }
 
 
-def main(name, world_size, collectives_a_step):
+def main(name, world_size, collectives_a_step, loop):
     torch.set_num_threads(1)
-    run = {**CONTENDERS, "torchtel": torchtel}[name]()
     dist.init_process_group("fake", rank=0, world_size=world_size, store=dist.HashStore())
+    run = {**CONTENDERS, "torchtel": torchtel, "lean textbook": lean_textbook}[name]()
     tensor, optimizer = torch.ones(256), torch.optim.SGD(MODEL.parameters(), lr=0.0)
 
     def work(steps):
-        for batch in torch.utils.data.DataLoader(torch.ones(steps, 1)):
-            MODEL(batch).sum().backward()
+        whole = loop == "whole"
+        for batch in torch.utils.data.DataLoader(torch.ones(steps, 1)) if whole else range(steps):
+            if whole:
+                MODEL(batch).sum().backward()
             for _ in range(collectives_a_step):
                 dist.all_reduce(tensor)
             optimizer.step()
@@ -160,4 +215,4 @@ def main(name, world_size, collectives_a_step):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(int, sys.argv[2:]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

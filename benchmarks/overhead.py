@@ -12,6 +12,7 @@ import timeit
 import venv
 from pathlib import Path
 
+from benchmarks.rivals import deep_fsdp, traceml
 from benchmarks.step_time import step_time
 from tests.support.launching import ROOT, environment, eventually, free_port
 from tests.support.stack import Stack
@@ -45,26 +46,35 @@ def per_step(entrants):
     return list(zip(*rounds, strict=True))
 
 
-def added_over_bare(names, collectives):
+def added_over_bare(names, collectives, loop="whole"):
     """Microseconds a step, by name and round."""
-    bare, *rest = per_step([(name, 8, collectives) for name in ["bare torch", *names]])
+    bare, *rest = per_step([(name, 8, collectives, loop) for name in ["bare torch", *names]])
     return {
         name: [(cost - base) * 1e6 for cost, base in zip(costs, bare, strict=True)]
         for name, costs in zip(names, rest, strict=True)
     }
 
 
+def print_shares(added, textbook):
+    for name, costs in added.items():
+        low, cost, high = (each / COLLECTIVES for each in statistics.quantiles(costs))
+        share = statistics.median(costs) / statistics.median(added[textbook])
+        print(f"  {name:32} {cost:6.1f} us ({low:.1f} to {high:.1f})  {share:.3f} of {textbook}")
+
+
 def collectives():
     from benchmarks.contenders import CONTENDERS
 
-    added = added_over_bare(list(CONTENDERS)[1:], COLLECTIVES)
     print(
         f"Added CPU per collective, at {COLLECTIVES} a step, the step's own included (median, quartiles):"
     )
-    for name, costs in added.items():
-        low, cost, high = (each / COLLECTIVES for each in statistics.quantiles(costs))
-        share = statistics.median(costs) / statistics.median(added["textbook"])
-        print(f"  {name:32} {cost:6.1f} us ({low:.1f} to {high:.1f})  {share:.3f} of textbook")
+    print_shares(added_over_bare(list(CONTENDERS)[1:], COLLECTIVES), "textbook")
+
+
+def lean():
+    print("The same, in a step with no loader or backward pass:")
+    names = ["empty hooks", "torch-otel, hook tap", "lean textbook"]
+    print_shares(added_over_bare(names, COLLECTIVES, "lean"), "lean textbook")
 
 
 def steps():
@@ -77,7 +87,9 @@ def steps():
 def world_size():
     sizes = (8, 16_384)
     for size, costs in zip(
-        sizes, per_step([("torch-otel, hook tap", n, COLLECTIVES) for n in sizes]), strict=True
+        sizes,
+        per_step([("torch-otel, hook tap", n, COLLECTIVES, "whole") for n in sizes]),
+        strict=True,
     ):
         cost = statistics.median(costs) * 1e6 / COLLECTIVES
         print(f"CPU per collective, torch's included, at world size {size}: {cost:.1f} us")
@@ -93,9 +105,14 @@ def memory():
         for state, endpoint in endpoints.items():
             variables = environment(OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
             job = subprocess.run(
-                module("long_job"), env=variables, cwd=ROOT, capture_output=True, text=True
+                module("long_job", "normal", 100_000),
+                env=variables,
+                cwd=ROOT,
+                capture_output=True,
+                text=True,
             )
-            early, late, ended_at = map(float, job.stdout.split())
+            first, *_, last, ended_at = (line.split()[0] for line in job.stdout.splitlines())
+            early, late, ended_at = map(float, (first, last, ended_at))
             print(
                 f"Memory from step 10,000 to 100,000, collector {state}: {(late - early) / 1e6:+.1f} MB;"
                 f" exit took {time.time() - ended_at:.1f} s"
@@ -177,7 +194,8 @@ def module(name, *arguments):
     return [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
 
 
-PARTS = [collectives, steps, world_size, step_time, memory, exit_delay, start_up, wait_counter]
+PARTS = [collectives, lean, steps, world_size, step_time, deep_fsdp, traceml]
+PARTS += [memory, exit_delay, start_up, wait_counter]
 
 if __name__ == "__main__":
     by_name = {part.__name__: part for part in PARTS}

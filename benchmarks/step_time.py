@@ -18,8 +18,8 @@ LAUNCHES, WARM_UP, STEPS = 8, 30, 202
 STUDENTS_T = 2.365  # for 95%, with 8 launches
 
 
-class Job(contextlib.ExitStack):
-    def __init__(self, kind):
+class TurnTakingJob(contextlib.ExitStack):
+    def __init__(self, module, kind, *words, **settings):
         super().__init__()
         folder = self.enter_context(tempfile.TemporaryDirectory())
         self.ranks = [
@@ -28,11 +28,12 @@ class Job(contextlib.ExitStack):
                     [
                         sys.executable,
                         "-m",
-                        "benchmarks.transformer",
+                        f"benchmarks.{module}",
                         kind,
                         f"file://{folder}/store",
+                        *words,
                     ],
-                    env=environment(folder, RANK=rank, WORLD_SIZE=2),
+                    env=environment(folder, RANK=rank, WORLD_SIZE=2, **settings),
                     cwd=ROOT,
                     start_new_session=True,  # a stopped process gets SIGHUP if its shell exits
                     bufsize=0,
@@ -46,12 +47,12 @@ class Job(contextlib.ExitStack):
             self.callback(rank.kill)
 
     def step(self):
+        """Returns its wall time, and leaves in `cpu` all that a rank has used so far."""
         start = time.perf_counter()
         for rank in self.ranks:
             rank.send_signal(signal.SIGCONT)
             rank.stdin.write(b"\n")
-        for rank in self.ranks:
-            assert rank.stdout.readline() == b"\n", "a rank has died"
+        self.cpu = statistics.fmean(float(rank.stdout.readline()) for rank in self.ranks)
         for rank in self.ranks:
             rank.send_signal(signal.SIGSTOP)
         return time.perf_counter() - start
@@ -59,7 +60,10 @@ class Job(contextlib.ExitStack):
 
 def one_launch(kinds):
     """Mean step times by kind."""
-    with Job(kinds[0]) as first, Job(kinds[1]) as second:
+    with (
+        TurnTakingJob("transformer", kinds[0]) as first,
+        TurnTakingJob("transformer", kinds[1]) as second,
+    ):
         turns = [(first.step(), second.step()) for _ in range(WARM_UP + STEPS)][WARM_UP:]
     return dict(zip(kinds, map(statistics.fmean, zip(*turns, strict=True)), strict=True))
 

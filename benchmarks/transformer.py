@@ -1,8 +1,9 @@
-"""A rank of a DDP transformer. It takes a step for each line in, and then answers with a line."""
+"""A rank of a DDP transformer. It takes a step for each line in, and answers with its CPU time."""
 
 import itertools
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -24,5 +25,5 @@ for _, batch in zip(sys.stdin, batches, strict=False):
     optimizer.zero_grad()
     model(batch).square().mean().backward()
     optimizer.step()
-    print(flush=True)
+    print(time.process_time(), flush=True)
 dist.destroy_process_group()
