@@ -146,7 +146,7 @@ def noting_hooks():
 
     def after(args):
         future = args.work.get_future()
-        notes.append((future.done() and len(future.value()), time.perf_counter()))
+        notes.append((future.done() and future.value() is None, time.perf_counter()))
 
     dist.group.WORLD.register_pre_hook(1, before)
     dist.group.WORLD.register_post_hook(1, after)

@@ -40,11 +40,13 @@ class Model(nn.Module):
         return self.head(x).sum()
 
 
-class SlowDisk(io.BytesIO):
-    def flush(self):
-        if not getattr(self, "flushed", False):
-            time.sleep(options.extra * SAVE_EVERY)  # checkpoint
-        self.flushed = True
+class SlowDisk(io.RawIOBase):
+    delay = options.extra * SAVE_EVERY
+
+    def write(self, data):
+        time.sleep(self.delay)  # checkpoint
+        self.delay = 0
+        return len(data)
 
 
 def collate(samples):

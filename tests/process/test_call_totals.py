@@ -6,14 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_otel.model import names
-from torch_otel.model.records import Group, Issued, Request, Thread
-from torch_otel.process.call_totals import MOST_WRITTEN, CallTotals, Sketch
-from torch_otel.process.work import Collective
-
-
-def call_on(name):
-    group = Group(name, "dp", range(2), "gloo")
-    return Collective(Issued(Request("all_gather", 10), group, 1, 0.0, Thread(1, "main")))
+from torch_otel.process.call_totals import MOST_WRITTEN, CallTotals, Sketch, Tally
 
 
 def written(totals):
@@ -29,12 +22,10 @@ def test_percentiles_are_within_2_percent(durations, percent):
 
 
 def test_every_call_counts_whether_or_not_it_was_timed():
-    totals, call = CallTotals(), call_on("1")
+    totals = CallTotals()
     for number in range(5000):
-        totals.add_call(call)
-        if number % 2:
-            totals.add_duration(call, 0.0 if number == 1 else 0.002)
-    totals.add_error(call)
+        durations = [0.0 if number == 1 else 0.002] * (number % 2)
+        totals.add("all_gather", "1", "other", Tally(1, int(number == 7), 10, durations))
     (total,) = written(totals)
     assert [total[key] for key in ("calls", "timed", "errors", "size")] == [5000, 2500, 1, 50000]
     assert total["seconds"] == pytest.approx(2499 * 0.002)
@@ -43,6 +34,6 @@ def test_every_call_counts_whether_or_not_it_was_timed():
 def test_the_busiest_are_written():
     totals = CallTotals()
     for name in [*range(100), 99]:
-        totals.add_call(call_on(str(name)))
+        totals.add("all_gather", str(name), "other", Tally(calls=1))
     assert len(written(totals)) == MOST_WRITTEN
     assert (written(totals)[0]["group"], written(totals)[0]["p50"]) == ("99", None)

@@ -21,10 +21,11 @@ def test_recording_many_points_equals_recording_each(view):
         meter.create_histogram("many"),
         {"a": 1, "b": "x"},
     )
-    values = [float(index**2) for index in range(1, 100)]
+    values = [float(index**2 % 12_001) for index in range(200, -1, -1)]  # some lie on bounds
     for value in values:
         each.record(value, labels)
-    sdk_internals.record_many(many, values, labels)
+    sdk_internals.record_many(many, values[:50], labels)
+    sdk_internals.record_many(many, values[50:], labels)
     assert (sdk_internals._find_series(many, labels) is not None) == (view is None)
     for reader in readers:
         metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics

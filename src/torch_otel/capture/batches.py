@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from torch_otel.model.records import Attributes, Epoch
 
@@ -17,7 +18,7 @@ _DEEPEST_PREFETCH = 4
 _ADJACENT_S = 0.005
 
 
-class Size(NamedTuple):
+class Size(Struct, frozen=True, gc=False):
     """What a batch holds. 0 is unknown."""
 
     samples: int = 0
@@ -46,7 +47,7 @@ class LoaderPass:
     """Set once a step has trained on it."""
 
 
-class Fetch(NamedTuple):
+class Fetch(Struct, frozen=True):
     """One wait for a loader."""
 
     loader: LoaderPass

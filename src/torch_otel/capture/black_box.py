@@ -78,13 +78,9 @@ class BlackBox:
         _HEADER.pack_into(self._memory, 0, 0, 0.0)
 
     def _issued(self, record: records.Issued) -> None:
-        name, size, dtype, _, origin, detail, sparse, _ = record.request
-        drives = record.thread is self._driver
-        self._write(
-            ("call", name, record.group.name, dtype, sparse, origin, drives, detail),
-            record.sequence,
-            size,
-        )
+        call, drives = record.request, record.thread is self._driver
+        words = "call", call.name, record.group.name, call.dtype, call.sparse, call.origin
+        self._write((*words, drives, call.detail), record.sequence, call.size)
 
     def _moved(self, record: records.Position) -> None:
         self._driver = record.thread

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from opentelemetry.trace import SpanContext
+
 from torch_otel.capture.recorder import Recorder, users_span
 from torch_otel.capture.steps import State
 from torch_otel.capture.threads import Threads
@@ -20,10 +22,12 @@ from torch_otel.model.records import (
     Request,
     RoleChanged,
     Spent,
+    Thread,
     Unwatched,
 )
 
 _MOST_UNAWAITED = 64
+_DECLARED = State.DECLARED  # looking up an enum's member is slow
 
 
 class Sequences:
@@ -97,17 +101,17 @@ class Communication:
         sequence = sequences.next(request)
         if sequences.is_shared and steps.open.start is not None:
             steps.open.communicated = True
-        parent = None if steps.state is State.DECLARED else users_span()
-        if request.on_device and steps.drives:
+        parent = None if steps.state is _DECLARED else users_span()
+        group, thread = sequences.group, steps.thread
+        if not request.on_device:
+            time = steps.mark() if blocking else self._now()
+        elif steps.drives:
             if device is not None:
                 self._device.use(device)
-            issued = Issued(request, sequences.group, sequence, 0.0, steps.thread, blocking, parent)
-            issued = self._arrive_on_device(issued)
+            return self._arrive_on_device(request, group, sequence, thread, blocking, parent)
         else:
-            time = steps.mark() if blocking and not request.on_device else self._now()
-            issued = Issued(
-                request, sequences.group, sequence, time, steps.thread, blocking, parent
-            )
+            time = self._now()
+        issued = Issued(request, group, sequence, time, thread, blocking, parent)
         self._add(issued)
         return issued
 
@@ -163,7 +167,7 @@ class Communication:
             if stream is not None and stream != self._device.compute_stream and not on_host:
                 self._carry(stream, calls)  # compute goes on, until it waits for that stream
                 return None
-        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=calls)
+        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=tuple(calls))
         self._add(wait)
         return wait
 
@@ -201,24 +205,34 @@ class Communication:
             return None
         if not (calls := self._take_carried(calls)):
             return None  # compute has waited for them before
-        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=calls)
+        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=tuple(calls))
         self._add(wait)
         return wait
 
-    def _arrive_on_device(self, issued: Issued) -> Issued:
-        device, stream = self._device, self._device.current_stream()
-        if stream is None:
-            return issued._replace(time=self._now())
+    def _arrive_on_device(
+        self,
+        request: Request,
+        group: Group,
+        sequence: int,
+        thread: Thread,
+        blocking: bool,
+        parent: SpanContext | None,
+    ) -> Issued:
+        device, stream, mark = self._device, self._device.current_stream(), None
         timed = self._recorder.settings.times_overlapped_calls(self._numbering.number)
-        if stream == device.compute_stream:
-            return issued._replace(time=device.mark() if issued.blocking or timed else self._now())
-        start = device.mark_side(stream) if issued.blocking and timed else None
-        overlapped = issued._replace(time=start or self._now(), blocking=False)
-        if issued.blocking:
-            self._carry(stream, [overlapped])
-        if start is not None:
-            self._side_starts[id(overlapped)] = stream
-        return overlapped
+        blocks_side_stream = blocking and stream not in (None, device.compute_stream)
+        if stream == device.compute_stream and (blocking or timed):
+            mark = device.mark()
+        elif blocks_side_stream and timed and stream is not None:
+            mark = device.mark_side(stream)
+        time, blocking = mark or self._now(), blocking and not blocks_side_stream
+        issued = Issued(request, group, sequence, time, thread, blocking, parent)
+        if blocks_side_stream and stream is not None:
+            self._carry(stream, [issued])
+            if mark is not None:
+                self._side_starts[id(issued)] = stream
+        self._add(issued)
+        return issued
 
     def _carry(self, stream: int, calls: Sequence[Issued]) -> None:
         carried = self._carried.setdefault(stream, [])

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from torch_otel.capture.batches import Fetch
 from torch_otel.model.records import Began, Failure, Finished, Record, Spent, Thread
 
@@ -42,7 +44,7 @@ class Phases:
 
     def add_waits(self, waits: list[Fetch]) -> None:
         if len(waits) > 1 and waits[0].opening:  # starting the loader is part of its first wait
-            waits = [waits[1]._replace(start=waits[0].start), *waits[2:]]
+            waits = [replace(waits[1], start=waits[0].start), *waits[2:]]
         for fetch in waits:
             self.add_data_wait(fetch.start, fetch.end)
             if fetch.first:

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from opentelemetry import context, trace
 
 from torch_otel.capture import memory
@@ -467,10 +468,10 @@ class StepMachine:
     def _stretch_last_step(self, end: float) -> None:
         self.state, self._passes_over_batch = State.BETWEEN, 0
         if (last := self._numbering.last) and last.thread is self.thread:
-            more = last._replace(start=last.end, end=end, extends=True)
-            more = more._replace(inferred_samples=0, inferred_tokens=0, trainer_flops=0.0)
+            more = replace(last, start=last.end, end=end, extends=True)
+            more = replace(more, inferred_samples=0, inferred_tokens=0, trainer_flops=0.0)
             self._numbering.last = more
-            self._recorder.add(more._replace(items=None, attributes=None))
+            self._recorder.add(replace(more, items=None, attributes=None))
             self._floor = self.phases.free_since = end
 
     def _close(

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
 from torch_otel.model import names
@@ -21,6 +22,14 @@ Attributes = dict[str, Any]
 Kind = Literal[
     "phase", "operation", "wait", "evaluation", "gc", "first_batch", "replay", "unmeasured"
 ]
+
+
+class Record(Struct, frozen=True, gc=False):
+    """Records are hidden from the garbage collector, so none may be part of a cycle.
+
+    Each lives for a second or two. It would count that as long-lived, and answer the thousands in
+    a step with full collections, each of which stops the job for a tenth of a second or more.
+    """
 
 
 class Failure(NamedTuple):
@@ -104,7 +113,7 @@ class Place(NamedTuple):
 # Communication
 
 
-class Request(NamedTuple):
+class Request(Struct, frozen=True, gc=False):
     """What a collective or a transfer asks for. A graph's replay asks for the same again."""
 
     name: str
@@ -120,7 +129,7 @@ class Request(NamedTuple):
     """It runs on a stream, and the host goes on without it."""
 
 
-class Issued(NamedTuple):
+class Issued(Record, frozen=True):
     """A thread issued a collective or a transfer."""
 
     request: Request
@@ -134,7 +143,7 @@ class Issued(NamedTuple):
     """The user's span that was active, for work outside declared steps."""
 
 
-class Ended(NamedTuple):
+class Ended(Record, frozen=True):
     """A call completed or failed, or on a device was handed to its stream. The first one counts."""
 
     issued: Issued
@@ -143,13 +152,13 @@ class Ended(NamedTuple):
     failure: Failure | None = None
 
 
-class Unwatched(NamedTuple):
+class Unwatched(Record, frozen=True):
     """The call has no future, so only the job's own wait will show its end."""
 
     issued: Issued
 
 
-class Renumbered(NamedTuple):
+class Renumbered(Record, frozen=True):
     """A receive from any source has found its peer, or the backend rejected a call."""
 
     issued: Issued
@@ -157,13 +166,13 @@ class Renumbered(NamedTuple):
     peer: int | None
 
 
-class RoleChanged(NamedTuple):
+class RoleChanged(Record, frozen=True):
     """The group as it is now known, whether or not the rank has used it."""
 
     group: Group
 
 
-class GroupGone(NamedTuple):
+class GroupGone(Record, frozen=True):
     """The job has dropped the group."""
 
     name: str
@@ -172,7 +181,7 @@ class GroupGone(NamedTuple):
 # Other work
 
 
-class Began(NamedTuple):
+class Began(Record, frozen=True):
     """A thread began a phase, an operation with a span of its own, a wait or a graph's replay."""
 
     kind: Kind
@@ -185,7 +194,7 @@ class Began(NamedTuple):
     parent: SpanContext | None = None
 
 
-class Finished(NamedTuple):
+class Finished(Record, frozen=True):
     """The end of what began. A phase that ends as it began is taken back."""
 
     began: Began
@@ -197,7 +206,7 @@ class Finished(NamedTuple):
     """The attribute that counts the events left out, the last ones first."""
 
 
-class Spent(NamedTuple):
+class Spent(Record, frozen=True):
     """Work that was only recognized once it was over. `unmeasured` hides a wait, and names why."""
 
     kind: Kind
@@ -210,7 +219,7 @@ class Spent(NamedTuple):
 # Steps
 
 
-class Fetched(NamedTuple):
+class Fetched(Record, frozen=True):
     """The training thread waited for a batch. One that is `for_training` begins the next step."""
 
     start: float
@@ -224,26 +233,26 @@ class Fetched(NamedTuple):
     at_end: bool = False
 
 
-class Sign(NamedTuple):
+class Sign(Record, frozen=True):
     """The training thread has begun to evaluate, or a trainer to stop. It lasts until the next phase."""
 
     of: Literal["evaluation", "stopping"]
 
 
-class LoaderWorkers(NamedTuple):
+class LoaderWorkers(Record, frozen=True):
     """A loader has started these processes."""
 
     pids: Sequence[int]
 
 
-class Alive(NamedTuple):
+class Alive(Record, frozen=True):
     """A sign of life that leaves no other record."""
 
     time: float
     thread: Thread
 
 
-class Position(NamedTuple):
+class Position(Record, frozen=True):
     """Where the training thread stands. It holds until the next one, or a step's end."""
 
     thread: Thread | None = None
@@ -254,7 +263,7 @@ class Position(NamedTuple):
     global_offset: int | None = None
 
 
-class StepEnded(NamedTuple):
+class StepEnded(Record, frozen=True):
     """A step is over, unless a later record extends it."""
 
     number: int
@@ -290,7 +299,7 @@ class StepEnded(NamedTuple):
         return {unit: count for unit, count in counts.items() if count}
 
 
-class Amendment(NamedTuple):
+class Amendment(Record, frozen=True):
     """Items or attributes for a step, which may be under way or over."""
 
     key: object
@@ -301,11 +310,11 @@ class Amendment(NamedTuple):
     """For items that came after their step's end."""
 
 
-class Withdrawn(NamedTuple):
+class Withdrawn(Record, frozen=True):
     """The provisional steps were not the job's, and numbers start from 0 again."""
 
 
-class EpochEnded(NamedTuple):
+class EpochEnded(Record, frozen=True):
     """No more steps will train on it."""
 
     epoch: Epoch
@@ -315,7 +324,7 @@ class EpochEnded(NamedTuple):
 # The device
 
 
-class Reached(NamedTuple):
+class Reached(Record, frozen=True):
     """When the device got to each of some marks. A mark is known by the host time that it was made."""
 
     marks: Sequence[tuple[float, float]]
@@ -326,7 +335,7 @@ class Reached(NamedTuple):
     """What to add to the device's times to place them on the host's clock."""
 
 
-class Probed(NamedTuple):
+class Probed(Record, frozen=True):
     """The device's answer when a stalled rank asks where its compute stream stands."""
 
     time: float
@@ -338,7 +347,7 @@ class Probed(NamedTuple):
 # The process
 
 
-class Measured(NamedTuple):
+class Measured(Record, frozen=True):
     """A gauge's new value, or one more value for a histogram."""
 
     metric: Metric
@@ -348,48 +357,20 @@ class Measured(NamedTuple):
     """When to stop exporting it, if no newer value has come."""
 
 
-class Facts(NamedTuple):
+class Facts(Record, frozen=True):
     """What the setup span says of the process, such as versions."""
 
     attributes: Mapping[str, Any]
 
 
-class RunNotes(NamedTuple):
+class RunNotes(Record, frozen=True):
     """What each traced step and the rank's exit say of the run so far."""
 
     attributes: Mapping[str, Any]
 
 
-class LeftWorld(NamedTuple):
+class LeftWorld(Record, frozen=True):
     """The default process group was destroyed."""
 
     time: float
     place: Place | None = None
-
-
-Record = (
-    Issued
-    | Ended
-    | Unwatched
-    | Renumbered
-    | RoleChanged
-    | GroupGone
-    | Began
-    | Finished
-    | Spent
-    | Fetched
-    | Sign
-    | LoaderWorkers
-    | Alive
-    | Position
-    | StepEnded
-    | Amendment
-    | Withdrawn
-    | EpochEnded
-    | Reached
-    | Probed
-    | Measured
-    | Facts
-    | RunNotes
-    | LeftWorld
-)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import heapq
 import json
 import math
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
 
 from torch_otel.capture import guard
 from torch_otel.model import names
 from torch_otel.model.records import Attributes
-from torch_otel.process.work import Collective
 
 MOST_WRITTEN = 64
 _MOST_KEPT = 256
@@ -30,9 +30,14 @@ class Sketch:
     def add(self, durations: list[float]) -> None:
         self.count += len(durations)
         self.seconds += sum(durations)
-        if durations and not _SHORTEST_S <= min(durations) <= max(durations) <= _LONGEST_S:
-            durations = [min(max(each, _SHORTEST_S), _LONGEST_S) for each in durations]
-        self._buckets.update([round(log * _BUCKETS_PER_E) for log in map(math.log, durations)])
+        ordered, first = sorted(durations), 0
+        while first < len(ordered):
+            bucket = round(
+                math.log(min(max(ordered[first], _SHORTEST_S), _LONGEST_S)) * _BUCKETS_PER_E
+            )
+            last = bisect_right(ordered, math.exp((bucket + 0.5) / _BUCKETS_PER_E), first + 1)
+            self._buckets[bucket] += last - first
+            first = last
 
     def percentile(self, percent: int) -> float | None:
         """By nearest rank, to within 1.5%."""
@@ -45,60 +50,55 @@ class Sketch:
 
 
 @dataclass(slots=True)
-class _Tally:
+class Tally:
+    """Of the calls of one kind."""
+
     calls: int = 0
     errors: int = 0
     size: int = 0
     durations: list[float] = field(default_factory=list)
-    """Not yet in the sketch."""
-    sketch: Sketch = field(default_factory=Sketch)
 
-    def fold(self) -> None:
-        self.sketch.add(self.durations)
-        self.durations = []
+    def add(self, more: Tally) -> None:
+        self.calls += more.calls
+        self.errors += more.errors
+        self.size += more.size
+        self.durations += more.durations
 
 
 class CallTotals:
     """By operation, origin and the group's name on spans. Only our thread uses it."""
 
     def __init__(self) -> None:
-        self._tallies: dict[tuple[str, str, str], _Tally] = {}
+        self._tallies: dict[tuple[str, str, str], tuple[Tally, Sketch]] = {}
 
-    def add_call(self, call: Collective) -> None:
-        key = call.name, call.group.name, call.request.origin
-        if (tally := self._tallies.get(key)) is None:
+    def add(self, operation: str, group: str, origin: str, more: Tally) -> None:
+        if (key := (operation, group, origin)) not in self._tallies:
             if len(self._tallies) >= _MOST_KEPT:
-                guard.dropped["series"] += 1
+                guard.dropped["series"] += more.calls
                 return
-            tally = self._tallies[key] = _Tally()
-        tally.calls += 1
-        tally.size += call.request.size
-
-    def add_duration(self, call: Collective, seconds: float) -> None:
-        if tally := self._tallies.get((call.name, call.group.name, call.request.origin)):
-            tally.durations.append(seconds)
-            if len(tally.durations) >= _BATCH:
-                tally.fold()
-
-    def add_error(self, call: Collective) -> None:
-        if tally := self._tallies.get((call.name, call.group.name, call.request.origin)):
-            tally.errors += 1
+            self._tallies[key] = Tally(), Sketch()
+        tally, sketch = self._tallies[key]
+        tally.add(more)
+        if len(tally.durations) >= _BATCH:
+            sketch.add(tally.durations)
+            tally.durations = []
 
     def attributes(self) -> Attributes:
         """Those with the most calls."""
-        busiest = heapq.nlargest(MOST_WRITTEN, self._tallies.items(), key=lambda e: e[1].calls)
-        return {names.RUN_CALLS: [_text(*each) for each in busiest]} if busiest else {}
+        busiest = heapq.nlargest(MOST_WRITTEN, self._tallies.items(), key=lambda e: e[1][0].calls)
+        return {names.RUN_CALLS: [_text(key, *each) for key, each in busiest]} if busiest else {}
 
 
-def _text(key: tuple[str, str, str], tally: _Tally) -> str:
-    tally.fold()
+def _text(key: tuple[str, str, str], tally: Tally, sketch: Sketch) -> str:
+    sketch.add(tally.durations)
+    tally.durations = []
     fields = {
         **dict(zip(("operation", "group", "origin"), key, strict=True)),
         "calls": tally.calls,
         "errors": tally.errors,
         "size": tally.size,
-        "timed": tally.sketch.count,
-        "seconds": round(tally.sketch.seconds, 9),
-        **{f"p{percent}": tally.sketch.percentile(percent) for percent in (50, 95, 99)},
+        "timed": sketch.count,
+        "seconds": round(sketch.seconds, 9),
+        **{f"p{percent}": sketch.percentile(percent) for percent in (50, 95, 99)},
     }
     return json.dumps(fields, separators=(",", ":"))

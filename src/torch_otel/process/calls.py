@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch_otel.capture import guard
+from torch_otel.model import names
 from torch_otel.model.records import Ended, Failure, Group, Issued, Renumbered
+from torch_otel.process.call_totals import Tally
 from torch_otel.process.device_times import DeviceTimes
 from torch_otel.process.layout import Layout
 from torch_otel.process.totals import Totals
@@ -44,48 +46,66 @@ class Calls:
         self.failed_late: list[Collective] = []
         """Calls that failed after the untraced step that issued them."""
         self._totals, self._device = totals, device
+        self._tallies: dict[tuple[str, Group, str], Tally] = defaultdict(Tally)
         self._on_side_streams: deque[Collective] = deque(maxlen=_MOST_UNFINISHED)
         # A wait may name a call that has ended. Two generations bound how many we keep for that.
         self._awaitable: dict[int, Collective] = {}
         self._older: dict[int, Collective] = {}
 
     def issue(self, record: Issued, *, marked: bool) -> Collective:
-        """`marked` says whether the device's progress past it will become known."""
-        call = self.unfinished[id(record)] = Collective(record)
-        state = self.groups.get(record.group.name)
-        if state is None or state.group is not record.group:
-            state = self.groups.setdefault(record.group.name, GroupState(record.group))
-            state.group = record.group
-            self.layout.note(record.group)
-        if call.is_transfer:
+        """`marked` says that it is on a device, whose progress past it will become known."""
+        key, unfinished = id(record), self.unfinished
+        call = unfinished[key] = Collective.of(record)
+        group, request = call.group, call.request
+        state = self.groups.get(group.name)
+        if state is None or state.group is not group:
+            state = self.groups.setdefault(group.name, GroupState(group))
+            state.group = group
+            self.layout.note(group)
+        if call.name in names.TRANSFERS:
             state.has_transfers = True
         else:
-            state.issued = record.sequence
+            state.issued = call.sequence
         self.recent.append(call)
-        self._totals.add_call(call)
-        on_device = call.request.on_device
-        if on_device or not call.blocking:
+        tally = self._tallies[call.name, group, request.origin]
+        tally.calls += 1
+        tally.size += request.size
+        if request.on_device or not call.blocking:
             if len(self._awaitable) >= _MOST_AWAITABLE:
                 self._older, self._awaitable = self._awaitable, {}
-            self._awaitable[id(record)] = call
-        if on_device and marked and len(self.unreached) < _MOST_UNREACHED:
+            self._awaitable[key] = call
+        if marked and len(self.unreached) < _MOST_UNREACHED:
             self.unreached.append(call)
             if call.blocking:
                 self.hold(call)
-        if len(self.unfinished) > _MOST_UNFINISHED:
-            del self.unfinished[next(iter(self.unfinished))]
+        if len(unfinished) > _MOST_UNFINISHED:
+            del unfinished[next(iter(unfinished))]
             guard.dropped["records"] += 1
         return call
 
     def end(self, record: Ended) -> None:
-        call = self.unfinished.get(id(record.issued))
+        call = self.unfinished.pop(id(record.issued), None)
         if call is None:
             return
-        if record.timing != "completion":
-            call.timing = record.timing
-        self._finish(call, record.time, record.failure)
-        if record.timing == "device" and not call.blocking:
-            self._on_side_streams.append(call)
+        call.end, timing = record.time, record.timing
+        if timing != "completion":
+            call.timing = timing
+            if timing == "device" and not call.blocking:
+                self._on_side_streams.append(call)
+        if record.failure:
+            self._fail(call, record.failure)
+            if call.outlived_untraced_step:
+                self.failed_late.append(call)
+        elif not call.request.on_device and timing != "launch":
+            self._tallies[call.name, call.group, call.request.origin].durations.append(
+                call.end - call.start
+            )
+
+    def add_to_totals(self) -> None:
+        """Once for a batch of records, which holds few kinds of call."""
+        for (operation, group, origin), tally in self._tallies.items():
+            self._totals.add_calls(operation, group, origin, tally)
+        self._tallies.clear()
 
     def has_no_future(self, record: Issued) -> None:
         if call := self.unfinished.get(id(record)):
@@ -97,12 +117,12 @@ class Calls:
                 state.issued = call.sequence - 1
             call.sequence, call.peer = record.sequence, record.peer
 
-    def find(self, records: Iterable[Issued]) -> list[Collective]:
+    def find(self, records: Iterable[Issued]) -> tuple[Collective, ...]:
         found = (
             self._awaitable.get(key) or self._older.get(key) or self.unfinished.get(key)
             for key in map(id, records)
         )
-        return [call for call in found if call is not None]
+        return tuple(filter(None, found))
 
     def hold(self, work: Work) -> None:
         if len(self.holding) < _MOST_UNREACHED:
@@ -111,10 +131,9 @@ class Calls:
     def wait_ended(self, wait: Work) -> None:
         for call in wait.calls:
             if not call.end and (wait.failure or call.timing == "wait"):
-                self._finish(call, wait.end, wait.failure)
+                self.end(Ended(call.issued, wait.end, failure=wait.failure))
             elif wait.failure and call.request.on_device and not call.failure:
-                call.failure = wait.failure
-                self._totals.add_error(call)
+                self._fail(call, wait.failure)
 
     def device_moved(self) -> None:
         """Time the calls that the device has now passed."""
@@ -132,16 +151,9 @@ class Calls:
             call = waiting.popleft()
             self._time(call, device.take_side_mark(call.start), end)
 
-    def _finish(self, call: Collective, time: float, failure: Failure | None) -> None:
-        del self.unfinished[id(call.issued)]
-        call.end = time
-        if failure:
-            call.failure = failure
-            self._totals.add_error(call)
-            if call.outlived_untraced_step:
-                self.failed_late.append(call)
-        elif call.is_timed:
-            self._totals.add_duration(call, time - call.start)
+    def _fail(self, call: Collective, failure: Failure) -> None:
+        call.failure = failure
+        self._tallies[call.name, call.group, call.request.origin].errors += 1
 
     def _time_by_wait(self, wait: Work) -> None:
         """If the stream was held up, the call that it waited for last ended as the wait did."""
@@ -156,4 +168,6 @@ class Calls:
     def _time(self, call: Collective, start: float | None, end: float | None) -> None:
         if start is not None and end is not None and not call.failure:
             call.timing, call.device_seconds = "device", (start, max(start, end))
-            self._totals.add_duration(call, max(end - start, 0.0))
+            self._tallies[call.name, call.group, call.request.origin].durations.append(
+                max(end - start, 0.0)
+            )

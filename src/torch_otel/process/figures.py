@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch_otel.model import names
 from torch_otel.process.device_times import DeviceTimes
-from torch_otel.process.ledger import overlap, union
+from torch_otel.process.stretches import overlap, union
 from torch_otel.process.timeline import ClosedStep
 from torch_otel.process.work import Collective
 
@@ -63,12 +63,8 @@ def measure(
 ) -> Figures:
     """`previous_end` and `instants` are host times. This uses up the step's ledger."""
     on_device = step.on_device and device.reached >= step.end
-    ledger, own_calls = step.ledger, list[Collective]()
-    for work in step.work:
-        if work.thread is step.thread or work.kind == "gc":  # a collection stops every thread
-            ledger.add(work)
-            if isinstance(work, Collective):
-                own_calls.append(work)
+    ledger = step.ledger
+    own_calls = ledger.add(step.work, step.thread)
     host_since = step.start if previous_end is None else min(previous_end, step.start)
     since, start, end = host_since, step.start, step.end
     doing = [ledger.activity_at(instant, start) for instant in instants]
@@ -112,11 +108,14 @@ def measure(
         return figures
 
     waits = union(ledger.activities["waiting"])
-    in_flight = ledger.in_flight + [c.bounds() for c in own_calls if on_device and c.device_seconds]
-    figures.exposed = overlap(waits, start, end)
-    figures.communication = overlap(union(waits + in_flight), start, end)
+    in_flight = ledger.in_flight
+    if on_device:
+        in_flight = in_flight + [call.bounds() for call in own_calls if call.device_seconds]
+    figures.communication = figures.exposed = overlap(waits, start, end)
     if ledger.compacted:  # the two kinds were packed apart, and no longer line up
         figures.communication = max(overlap(union(in_flight), start, end), figures.exposed)
+    elif in_flight:
+        figures.communication = overlap(union(waits + in_flight), start, end)
     if on_device:
         idle = union(waits + device.starved(host_since, step.end))
         figures.device_idle = max(overlap(idle, since, end) - overlap(waits, since, end), 0.0)
@@ -124,8 +123,12 @@ def measure(
 
 
 def _anchor(calls: list[Collective]) -> tuple[str, int]:
-    best, size = None, 1
+    best, size, too_small = None, 1, None
     for call in reversed(calls):
-        if len(call.group.ranks) > size and call.sequence and not call.is_transfer:
+        if call.group is too_small:
+            continue
+        if len(call.group.ranks) <= size:
+            too_small = call.group
+        elif call.sequence and not call.is_transfer:
             best, size = call, len(call.group.ranks)
     return (best.group.name, best.sequence) if best else ("", 0)

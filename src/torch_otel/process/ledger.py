@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 
 from torch_otel.model import names
+from torch_otel.model.records import Thread
+from torch_otel.process.stretches import Cover, packed, union
 from torch_otel.process.work import Collective, Span, Work
 
 PRECEDENCE = (
@@ -21,6 +22,7 @@ PRECEDENCE = (
     "preparing",
 )
 """An instant belongs to the first of these that covers it, and to `other` if none does."""
+_PAUSES = PRECEDENCE[: PRECEDENCE.index("gc")]
 INTERRUPTION_OF = {
     names.CHECKPOINT_SAVE: "checkpoint",
     names.CHECKPOINT_LOAD: "checkpoint",
@@ -41,25 +43,34 @@ class Ledger:
         self.activities: dict[str, list[Span]] = defaultdict(list)
         self.phases: dict[str, list[Span]] = defaultdict(list)
         self.in_flight: list[Span] = []
-        """Of calls on the host."""
+        """Of calls on the host that don't block."""
         self.has_device_calls = False
         self.unmeasured: str | None = None
         """Why waiting can't be told from work, if it can't."""
         self.compacted = False
 
-    def add(self, work: Work) -> None:
-        """Work that is still under way counts for nothing."""
+    def add(self, pieces: Iterable[Work], thread: Thread | None) -> list[Collective]:
+        """Takes the finished work of this thread, and returns all its calls."""
+        calls, waits, in_flight = [], self.activities["waiting"], self.in_flight
+        for work in pieces:
+            if type(work) is not Collective:
+                if work.end and (work.thread is thread or work.kind == "gc"):  # which stops all
+                    self._add_other(work)
+            elif work.thread is thread:
+                calls.append(work)
+                if not work.end:
+                    continue
+                if work.request.on_device:
+                    self.has_device_calls = True
+                if work.blocking:
+                    waits.append((work.start, work.end))
+                elif not work.request.on_device and work.timing != "launch":
+                    in_flight.append((work.start, work.end))
+        return calls
+
+    def _add_other(self, work: Work) -> None:
         span = work.start, work.end
-        if not work.end:
-            return
-        if isinstance(work, Collective):
-            if work.request.on_device:
-                self.has_device_calls = True
-            elif work.timing != "launch":
-                self.in_flight.append(span)
-            if work.blocking:
-                self.activities["waiting"].append(span)
-        elif work.kind == "phase":
+        if work.kind == "phase":
             if work.end > work.start:  # else it was taken back
                 self.phases[work.name].append(span)
                 if work.attributes and names.MICROBATCH in work.attributes:
@@ -95,8 +106,8 @@ class Ledger:
             self.in_flight, self.unmeasured = [], "too_many_phases"
         elif len(waits) + len(self.in_flight) > 2 * _MOST_SPANS:
             cuts = sorted(time for spans in others for span in spans for time in span)
-            self.activities["waiting"] = _packed(waits, cuts)
-            self.in_flight, self.compacted = _packed(self.in_flight, cuts), True
+            self.activities["waiting"] = packed(waits, cuts)
+            self.in_flight, self.compacted = packed(self.in_flight, cuts), True
 
     def place(self, on_device: Callable[[float], float]) -> None:
         for spans in (*self.activities.values(), *self.phases.values()):
@@ -104,12 +115,18 @@ class Ledger:
 
     def divide(self, since: float, start: float, end: float) -> dict[str, float]:
         """The seconds from `since` to `end` by activity."""
-        parts, covered, total = {}, list[Span](), 0.0
+        parts, total = {}, 0.0
+        pauses, paused, rest = Cover(), 0.0, list[Span]()
         for activity in PRECEDENCE:
             before = total
-            if spans := self._spans(activity, start):
-                covered = union(covered + spans)
-                total = max(overlap(covered, since, end), total)
+            if not (spans := self._spans(activity, start)):
+                pass
+            elif activity in _PAUSES:  # there may be thousands, so they are gone through only once
+                pauses = Cover(pauses.spans + spans)
+                total = paused = max(pauses.within(since, end), total)
+            else:
+                rest = union(rest + spans)
+                total = max(paused + pauses.left_of(rest, since, end), total)
             parts[activity] = total - before
         parts["other"] = max(end - since - total, 0.0)
         return parts
@@ -152,49 +169,8 @@ class Ledger:
         ]
 
 
-def union(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
-    reach = float("-inf")
-    for span in sorted(spans):
-        if span[0] > reach:
-            merged.append(span)
-            reach = span[1]
-        elif span[1] > reach:
-            reach = span[1]
-            merged[-1] = (merged[-1][0], reach)
-    return merged
-
-
-def overlap(disjoint: Iterable[Span], start: float, end: float) -> float:
-    return sum(
-        [
-            (b if b < end else end) - (a if a > start else start)
-            for a, b in disjoint
-            if a < end and b > start
-        ],
-        0.0,
-    )
-
-
 def while_in_flight(wait: Work) -> Span:
     """DDP copies gradients out before its wait returns. On the host we know when that began."""
     if wait.calls and all(call.end and not call.request.on_device for call in wait.calls):
         return wait.start, min(max(wait.start, *(call.end for call in wait.calls)), wait.end)
     return wait.start, wait.end
-
-
-def _packed(spans: list[Span], cuts: list[float]) -> list[Span]:
-    """Between each two cuts, one span as long as all those that lie wholly there."""
-    packed: list[Span] = []
-    last_gap = -1
-    for start, end in union(spans):
-        gap = bisect_right(cuts, start)
-        if gap < len(cuts) and end > cuts[gap]:
-            packed.append((start, end))
-            gap = -1
-        elif gap == last_gap:
-            packed[-1] = packed[-1][0], packed[-1][1] + end - start
-        else:
-            packed.append((start, end))
-        last_gap = gap
-    return packed

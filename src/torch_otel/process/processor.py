@@ -177,7 +177,8 @@ class Processor:
         else:
             ready = timeline.ready_steps(now, state.device.reached, everything=everything)
         while state.ended_epochs:
-            self._epochs.note_end(*state.ended_epochs.pop(0))
+            ended = state.ended_epochs.pop(0)
+            self._epochs.note_end(ended.epoch, ended.time)
         for step in ready:
             self._recorder.steps_are_final = True
             self._write_step(step)

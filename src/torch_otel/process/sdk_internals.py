@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import copy
 import logging
+import operator
 import random
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,18 +40,28 @@ def is_known_version() -> bool:
 
 
 def record_many(histogram: Histogram, values: Sequence[float], attributes: Attributes) -> None:
-    """`record` for each value. Nine tenths of that call is finding the series, so find it once."""
+    """`record` for each value. It finds the series once, and adds to its buckets in bulk."""
     histogram.record(values[0], attributes, _NO_SPAN)
     series = _find_series(histogram, attributes) if len(values) > 1 and is_known_version() else None
     if series is None:
         for value in values[1:]:
             histogram.record(value, attributes, _NO_SPAN)
         return
-    measurement = SimpleNamespace()
+    ordered = sorted(values[1:])
     for aggregation in series:
-        aggregate = aggregation.aggregate
-        for measurement.value in values[1:]:
-            aggregate(measurement, False)
+        _add_to_buckets(aggregation, ordered)
+
+
+def _add_to_buckets(aggregation: Any, ordered: list[float]) -> None:
+    up_to = [0, *(bisect_right(ordered, bound) for bound in aggregation._boundaries), len(ordered)]
+    with aggregation._lock:
+        counts = aggregation._value or aggregation._get_empty_bucket_counts()
+        added = (last - first for first, last in pairwise(up_to))
+        aggregation._value = list(map(operator.add, counts, added))
+        aggregation._sum += sum(ordered)
+        if aggregation._record_min_max:
+            aggregation._min = min(aggregation._min, ordered[0])
+            aggregation._max = max(aggregation._max, ordered[-1])
 
 
 def _find_series(histogram: Any, attributes: Attributes) -> list[Any] | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_otel.capture.guard import report_fault
 from torch_otel.model import names, records
-from torch_otel.model.records import Attributes, Epoch, Fetched, Position, Record, Thread
+from torch_otel.model.records import Attributes, Fetched, Position, Record, Thread
 from torch_otel.process.calls import Calls
 from torch_otel.process.device_times import DeviceTimes
 from torch_otel.process.interruptions import Interruptions
@@ -45,7 +45,7 @@ class RankState:
         self.left_world_at = 0.0
         self.facts: Attributes = {}
         self.run_notes: Attributes = {}
-        self.ended_epochs: list[tuple[Epoch, float]] = []
+        self.ended_epochs: list[records.EpochEnded] = []
         self.late_items: list[records.Amendment] = []
         """Those for steps that have been exported."""
         self._device_timing = device_timing
@@ -99,28 +99,29 @@ class RankState:
                 handlers[type(record)](record)
             except Exception:  # one bad record must cost only itself
                 report_fault("state.RankState.take")
+        self.calls.add_to_totals()
 
     def _note_progress(self, thread: Thread, time: float) -> None:
         active_at = self.active_at
-        if thread not in active_at:
+        if (last := active_at.get(thread)) is None:
             self._first_thread = self._first_thread or thread
             if len(active_at) >= _MOST_THREADS:
                 others = (each for each in active_at if each is not self.driver)
                 del active_at[min(others, key=active_at.__getitem__)]
             active_at[thread] = time
-        elif time > active_at[thread]:
+        elif time > last:
             active_at[thread] = time
 
     def _is_marked(self, thread: Thread) -> bool:
         return self._device_timing and self.position.thread in (None, thread)
 
     def _issued(self, record: records.Issued) -> None:
-        marked = record.request.on_device and self._is_marked(record.thread)
-        self.timeline.open.append(self.calls.issue(record, marked=marked))
-        if record.thread is self.position.thread:
-            request = record.request
-            self.trail.issued(request.name, request.origin, request.detail)
-        self._note_progress(record.thread, record.time)
+        request, thread = record.request, record.thread
+        call = self.calls.issue(record, marked=request.on_device and self._is_marked(thread))
+        self.timeline.open.append(call)
+        if thread is self.position.thread:
+            self.trail.issued(call.name, request.origin, request.detail)
+        self._note_progress(thread, call.start)
 
     def _ended(self, record: records.Ended) -> None:
         self.calls.end(record)
@@ -184,7 +185,7 @@ class RankState:
                 del self.running[key]
 
     def _spent(self, record: records.Spent) -> None:
-        work = Work(*record)
+        work = Work(record.kind, record.name, record.start, record.end, record.thread)
         self.timeline.open.append(work)
         if record.name == "data" and record.thread is self.position.thread:
             self.fetches.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter, deque
 from collections.abc import Mapping
+from operator import attrgetter
 
 from torch_otel.capture import guard
 from torch_otel.model.records import Amendment, StepEnded, Thread
@@ -18,6 +19,7 @@ _PROVISIONAL_HOLD_S = 30.0
 _MOST_OPEN = 32_768
 _KEPT_WHEN_SHEDDING = 1024
 _MOST_HELD = 4096
+_END = attrgetter("end")
 
 
 class ClosedStep:
@@ -67,9 +69,10 @@ class Timeline:
         if record.extends:
             self._extend(record)
             return
-        before = [work for work in self.open if work.start < record.start]
-        during = [work for work in self.open if work.start >= record.start] if before else self.open
-        self._put_outside(before, record.thread)
+        start, during = record.start, self.open
+        if before := [work for work in during if work.start < start]:
+            during = [work for work in during if work.start >= start]
+            self._put_outside(before, record.thread)
         step = ClosedStep(record, during, self._ledger, self._shed)
         self.held.append(step)
         self.open, self._ledger, self._shed = [], Ledger(), 0
@@ -137,13 +140,8 @@ class Timeline:
         return taken
 
     def _put_outside(self, leaving: list[Work], thread: Thread | None) -> None:
-        self._account(leaving, thread)
+        self._ledger.add(leaving, thread)
         self.outside += [work for work in leaving if work.kind in SHOWN_ANYWHERE]
-
-    def _account(self, leaving: list[Work], thread: Thread | None) -> None:
-        for work in leaving:
-            if work.thread is thread or work.kind == "gc":
-                self._ledger.add(work)
 
     def _extend(self, part: StepEnded) -> None:
         if self.held:
@@ -175,14 +173,14 @@ class Timeline:
             spell = self.held[-1].end - step.start
             if spell < _PROVISIONAL_SPELL_S and age < _PROVISIONAL_HOLD_S:
                 return False
-        return age > self._hold or (len(self.held) > 1 and all(work.end for work in step.work))
+        return age > self._hold or (len(self.held) > 1 and all(map(_END, step.work)))
 
     def _shed_short_work(self, thread: Thread | None) -> None:
         sheddable = [w for w in self.open if w.end and not w.failure and w.kind != "operation"]
         shown = (work for work in sheddable if work.kind in (*SHOWN_ANYWHERE, "phase"))
         kept = set(heapq.nlargest(_KEPT_WHEN_SHEDDING, shown, key=lambda w: w.end - w.start))
         gone = [work for work in sheddable if work not in kept]
-        self._account(gone, thread)
+        self._ledger.add(gone, thread)
         self._shed += sum(work.kind in (*SHOWN_ANYWHERE, "phase") for work in gone)
         leaving = set(gone)
         self.open = [work for work in self.open if work not in leaving]

@@ -5,17 +5,15 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch_otel.capture import guard
 from torch_otel.model import names
 from torch_otel.model.limits import admit
 from torch_otel.model.names import Metric
-from torch_otel.model.records import Attributes, Measured
-from torch_otel.process.call_totals import CallTotals
+from torch_otel.model.records import Attributes, Group, Measured
+from torch_otel.process.call_totals import CallTotals, Tally
 from torch_otel.process.figures import Figures
-from torch_otel.process.work import Collective
 
 Labels = tuple[tuple[str, Any], ...]
 Point = tuple[Metric, float, Attributes]
@@ -25,15 +23,6 @@ _MOST_UNITS = 16
 _MOST_PHASES = 12
 _MOST_GAUGES = 64
 _MOST_GAUGE_POINTS = 16
-
-
-@dataclass(slots=True)
-class _Series:
-    labels: Attributes
-    calls: int = 0
-    size: int = 0
-    errors: int = 0
-    durations: list[float] = field(default_factory=list)
 
 
 class Totals:
@@ -48,7 +37,7 @@ class Totals:
         self.stage: int | None = None
         """In a pipeline, the first that this rank runs."""
         self._phases = {*names.PHASES, names.GRAPH_PHASE}
-        self._series: dict[tuple[str, str, str], _Series] = {}
+        self._series: dict[tuple[str, str, str], Tally] = defaultdict(Tally)
         self._group_labels: set[str] = set()
         self._units: set[str] = set()
         self._sums: dict[tuple[Metric, Labels], float] = defaultdict(int)
@@ -56,19 +45,9 @@ class Totals:
         self._values: dict[tuple[Metric, Labels], list[float]] = defaultdict(list)
         self._busy: deque[float] = deque(maxlen=20)
 
-    def add_call(self, call: Collective) -> None:
-        series = self._series_of(call)
-        series.calls += 1
-        series.size += call.request.size
-        self.by_group.add_call(call)
-
-    def add_duration(self, call: Collective, seconds: float) -> None:
-        self._series_of(call).durations.append(seconds)
-        self.by_group.add_duration(call, seconds)
-
-    def add_error(self, call: Collective) -> None:
-        self._series_of(call).errors += 1
-        self.by_group.add_error(call)
+    def add_calls(self, operation: str, group: Group, origin: str, more: Tally) -> None:
+        self._series[operation, self.group_label(group.label), origin].add(more)
+        self.by_group.add(operation, group.name, origin, more)
 
     def add_step(self, mode: str, figures: Figures) -> None:
         labels = _mode_labels(mode)
@@ -122,19 +101,20 @@ class Totals:
         return calls + sum(map(len, self._values.values()))
 
     def take_histogram_values(self) -> Iterator[tuple[Metric, list[float], Attributes]]:
-        for series in self._series.values():
+        for key, series in self._series.items():
             if series.durations:
                 values, series.durations = series.durations, []
-                yield names.COLLECTIVE_DURATION, values, series.labels
+                yield names.COLLECTIVE_DURATION, values, _call_labels(key)
         while self._values:
             (metric, labels), values = self._values.popitem()
             yield metric, values, dict(labels)
 
     def points(self, now: float) -> Iterator[Point]:
-        for series in list(self._series.values()):
-            yield names.COLLECTIVE_CALLS, series.calls, series.labels
-            yield names.COLLECTIVE_IO, series.size, series.labels
-            yield names.COLLECTIVE_ERRORS, series.errors, series.labels
+        for key, series in self._series.copy().items():
+            of_calls = _call_labels(key)
+            yield names.COLLECTIVE_CALLS, series.calls, of_calls
+            yield names.COLLECTIVE_IO, series.size, of_calls
+            yield names.COLLECTIVE_ERRORS, series.errors, of_calls
         for (metric, labels), value in (*self._sums.copy().items(), *self._gauges.copy().items()):
             yield metric, value, dict(labels)
         for metric, points in self.measured.copy().items():
@@ -148,16 +128,6 @@ class Totals:
     def group_label(self, label: str) -> str:
         return admit(self._group_labels, label, MOST_GROUP_LABELS)
 
-    def _series_of(self, call: Collective) -> _Series:
-        origin = call.request.origin
-        if series := self._series.get((call.name, call.group.label, origin)):
-            return series
-        key = call.name, self.group_label(call.group.label), origin
-        if key not in self._series:
-            labels = zip((names.OPERATION, names.GROUP, names.ORIGIN), key, strict=True)
-            self._series[key] = _Series(dict(labels))
-        return self._series[key]
-
     def _set_rates(
         self, metric: Metric, mode: str, items: dict[str, float], seconds: float
     ) -> None:
@@ -166,6 +136,10 @@ class Totals:
 
     def _item_labels(self, mode: str, unit: str) -> Labels:
         return (*_mode_labels(mode), (names.STEP_ITEM, admit(self._units, unit, _MOST_UNITS)))
+
+
+def _call_labels(key: tuple[str, str, str]) -> Attributes:
+    return dict(zip((names.OPERATION, names.GROUP, names.ORIGIN), key, strict=True))
 
 
 def _mode_labels(mode: str) -> Labels:

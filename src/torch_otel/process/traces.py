@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
+from operator import attrgetter
 
 from torch_otel.capture import guard
 from torch_otel.capture.recorder import Recorder
@@ -57,7 +58,7 @@ class Traces:
         self._first_step_start = min(self._first_step_start, step.start)
         self.history.add_step(number, step.first.mode, figures, shadowed=step.first.joined)
         scheduled = sampling.is_scheduled(number)
-        failed = failure is not None or any(work.failure for work in step.work)
+        failed = failure is not None or any(map(attrgetter("failure"), step.work))
         forced = self._interrupted == number or (failed and sampling.traces_as_failed())
         slow = sampling.traces_as_slow(number, figures.duration, traced=scheduled or forced)
         if not (scheduled or forced or slow):

@@ -5,26 +5,32 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Failure, Issued, Thread
+from torch_otel.model.records import Attributes, Failure, Group, Issued, Request, Thread
 
 Span = tuple[float, float]
 SHOWN_ANYWHERE = ("collective", "operation", "replay")
 """The kinds that get a span in a step or outside one. Phases get one only in a step."""
 
 
-class Work:
+class Work(Struct, eq=False, gc=False):
     """A phase, an operation, a wait, a replay or a pause. Only our thread ever sees one.
 
-    `start` and `end` are host times, and an `end` of 0 means that it is under way. Rarely set
-    fields are class defaults, which cost nothing to make.
+    `start` and `end` are host times, and an `end` of 0 means that it is under way. Like a record,
+    it is hidden from the garbage collector.
     """
 
-    failure: Failure | None = None
+    kind: str
+    name: str
+    start: float
+    end: float
+    thread: Thread
     parent: SpanContext | None = None
-    written = False
+    failure: Failure | None = None
+    written: bool = False
     attributes: Mapping[str, Any] | None = None
     events: Sequence[tuple[str, Attributes]] = ()
     omitted_events_attribute: str | None = None
@@ -33,38 +39,44 @@ class Work:
     device_span: Span | None = None
     """When the device did it, placed on the host's clock."""
 
-    def __init__(self, kind: str, name: str, start: float, end: float, thread: Thread) -> None:
-        self.kind = kind
-        self.name = name
-        self.start = start
-        self.end = end
-        self.thread = thread
-
     def bounds(self) -> Span:
         return self.device_span or (self.start, self.end)
 
 
-class Collective(Work):
+class Collective(Work, kw_only=True):
     """A collective or a transfer. On a device, `end` is when the host had launched it."""
 
-    kind = "collective"
-    timing = "completion"
+    issued: Issued
+    request: Request
+    group: Group
+    sequence: int
+    peer: int | None
+    blocking: bool
+    timing: str = "completion"
     """`wait` is provisional until the call ends, and `device` until the device has passed it."""
-    awaited = False
-    awaited_on_device = False
-    outlived_untraced_step = False
+    awaited: bool = False
+    awaited_on_device: bool = False
+    outlived_untraced_step: bool = False
     device_seconds: Span | None = None
     """Its bounds on the device's own clock."""
 
-    def __init__(self, issued: Issued) -> None:
-        self.issued = issued
-        self.request, self.group, self.sequence, self.start, self.thread, self.blocking, parent = (
-            issued
+    @staticmethod
+    def of(issued: Issued) -> Collective:
+        request = issued.request
+        return Collective(
+            "collective",
+            request.name,
+            issued.time,
+            0.0,
+            issued.thread,
+            issued.parent,
+            issued=issued,
+            request=request,
+            group=issued.group,
+            sequence=issued.sequence,
+            peer=request.peer,
+            blocking=issued.blocking,
         )
-        self.name, self.peer = self.request.name, self.request.peer
-        self.end = 0.0
-        if parent is not None:
-            self.parent = parent
 
     @property
     def is_transfer(self) -> bool:

@@ -23,6 +23,8 @@ from torch_otel.probe import (
 
 _WAITING = Scope("ddp", blocking=True)
 _MOST_LISTED = 256
+_ALWAYS_SAMPLED, _SAMPLE_RATE = 10, 100
+"""DDP takes statistics in its first iterations, and then in every hundredth. torch 2.8 to 2.16."""
 _STATISTICS = (
     names.DDP_ITERATION,
     names.DDP_FORWARD,
@@ -37,6 +39,10 @@ _STATISTICS = (
 
 @dataclass
 class _Seen:
+    sample_rate: int = 1
+    """1 for a model that is older than our patches, since DDP won't say."""
+    unsampled: int = 0
+    """How many synchronized passes are to come before DDP has new statistics."""
     iteration: int = 0
     step_key: object = None
     """Of the step with the model's last synchronized pass, which the next statistics describe."""
@@ -55,17 +61,25 @@ def install(probe: Probe) -> None:
             init.attributes.update(_construction(model, call.argument(1, "module")))
         if call.error is None:
             roles.declare(model.process_group, "data", "ddp")
+            models[model] = _Seen(_SAMPLE_RATE)
+
+    def set_sample_rate(call: Call) -> Iterator[None]:
+        yield
+        if call.error is None and (seen := models.get(call.args[0])):
+            seen.sample_rate, seen.unsampled = call.argument(1, "sample_rate"), 0
 
     def pre_forward(call: Call) -> Iterator[None]:
         model = call.args[0]
         origins.Seen.buckets = 0
-        roles.declare(model.process_group, "data", "ddp")  # it may be older than our patches
+        if (seen := models.get(model)) is None:  # it is older than our patches, or a copy
+            seen = models[model] = _Seen()
+        roles.declare(model.process_group, "data", "ddp")
         passes.begin(model)
         yield from origins.within(_WAITING)
         if call.error is not None:
             passes.end(model, call.error)
         elif torch.is_grad_enabled() and model.require_backward_grad_sync:
-            _publish(probe, model, models.setdefault(model, _Seen()))
+            _publish(probe, model, seen)
 
     def run_forward(call: Call) -> Iterator[None]:
         yield
@@ -80,7 +94,7 @@ def install(probe: Probe) -> None:
             probe.loop.shadow_step()
 
     def comm_hook(call: Call) -> Iterator[None]:
-        return origins.within(Scope("ddp", (names.DDP_BUCKET, call.args[1].index())))
+        return origins.within(origins.of_bucket(call.args[1].index()))
 
     def register_comm_hook(call: Call) -> Iterator[None]:
         # DDP has checked and logged the user's own function by now. The reducer alone gets ours.
@@ -93,6 +107,7 @@ def install(probe: Probe) -> None:
     # so a wrapper there would change how a compiled model breaks.
     probe.observe(ddp, "_run_ddp_forward", run_forward)
     probe.observe(ddp, "_pre_forward", pre_forward)
+    probe.observe(ddp, "_set_ddp_runtime_logging_sample_rate", set_sample_rate)
     probe.observe(ddp, "_sync_buffers", housekeeping)
     probe.observe(ddp, "_check_global_requires_backward_grad_sync", housekeeping)
     probe.observe(ddp, "_match_all_reduce_for_bwd_pass", shadow_iteration)
@@ -122,12 +137,17 @@ def _construction(model: Any, module: Any) -> Attributes:
 def _publish(probe: Probe, model: Any, seen: _Seen) -> None:
     """DDP computes a sampled iteration's statistics as the next one begins."""
     described, seen.step_key = seen.step_key, probe.loop.step_key()
+    if seen.unsampled:
+        seen.unsampled -= 1
+        return
     if vars(model).get("logger") is None:
         return
     iteration = model.logger._get_ddp_logging_data().ints_map.get("iteration", 0)
     if iteration == seen.iteration:
         return
     seen.iteration = iteration
+    if iteration >= _ALWAYS_SAMPLED:
+        seen.unsampled = seen.sample_rate - iteration % seen.sample_rate - 1
     values = {names.DDP + key: value for key, value in ddp_data.read(model).items()}
     labels = {names.DDP_MODULE: values[names.DDP_MODULE]}
     current = {metric: values[metric.name] for metric in _STATISTICS if metric.name in values}

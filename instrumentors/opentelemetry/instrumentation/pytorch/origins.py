@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -72,8 +73,13 @@ def of(operation: str, dtype: object) -> Scope:
         if dtype is torch.int32:  # that is the map of used parameters
             return _DDP
         Seen.buckets += 1  # DDP issues them in order
-        return Scope("ddp", (names.DDP_BUCKET, Seen.buckets - 1))
+        return of_bucket(Seen.buckets - 1)
     return _TORCHREC if Seen.torchrec and _caller().startswith("torchrec.") else _UNKNOWN
+
+
+@functools.lru_cache(maxsize=1024)
+def of_bucket(index: int) -> Scope:
+    return Scope("ddp", (names.DDP_BUCKET, index))
 
 
 def _in_gradient_hook() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torch_otel.probe import Probe, warn_once
+from torch_otel.probe import Probe, guarded, warn_once
 
 
 def install(probe: Probe) -> None:
@@ -21,7 +21,8 @@ def install(probe: Probe) -> None:
     )
 
     known = groups.Groups(probe)
-    tracker = calls.Tracker(probe, waits.install(probe))
+    tracker = calls.Tracker(probe, waits.Waits(probe))
+    waits.install(probe, tracker.waits, guarded(tracker.launched), guarded(tracker.failed))
     wanted = probe.settings.tap
     if wanted == "hooks" and not hooks.available():
         warn_once("this torch has no ProcessGroup hooks (2.14+), so the dispatcher tap is used")

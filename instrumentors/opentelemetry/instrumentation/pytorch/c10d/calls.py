@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
 from opentelemetry.instrumentation.pytorch.c10d.futures import BucketWaits
 from opentelemetry.instrumentation.pytorch.c10d.gradients import GradientWaits
 from opentelemetry.instrumentation.pytorch.c10d.groups import Known
-from opentelemetry.instrumentation.pytorch.c10d.waits import Launch, Waits
+from opentelemetry.instrumentation.pytorch.c10d.waits import Caller, Launch, Waits
 
 from torch_otel.model.records import Request
 from torch_otel.probe import Probe
 
 
-class Kind(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Kind:
     """What a family of operators has in common."""
 
     name: str
@@ -74,78 +76,78 @@ class Tracker:
         returns_to_python: bool,
     ) -> Launch | None:
         """`peer` is a rank in the group, or negative. None for a call that is only captured."""
-        probe, sequences = self._probe, known.sequences
-        communication, members = probe.communication, sequences.group.ranks
+        probe, sequences, name = self._probe, known.sequences, kind.name
+        communication = probe.communication
         tensors = outputs if kind.side == "outputs" else inputs
-        try:
-            size, sparse = tensors[0].nbytes if len(tensors) == 1 else _size(tensors), False
-        except RuntimeError:  # a sparse tensor has no `nbytes`
-            size, sparse = _size([p for t in tensors for p in (t._indices(), t._values())]), True
-        if kind.per_rank:
-            size *= len(members)
-        elif kind.side == "larger":
-            size = max(size, _size(outputs))
-        dtype = device = None
+        size, sparse, dtype, device = 0, False, None, None
         if tensors:
-            dtype, on_device = tensors[0].dtype, not tensors[0].is_cpu
+            first = tensors[0]
+            try:
+                size = first.nbytes if len(tensors) == 1 else _size(tensors)
+            except RuntimeError:  # a sparse tensor has no `nbytes`
+                size, sparse = (
+                    _size([p for t in tensors for p in (t._indices(), t._values())]),
+                    True,
+                )
+            dtype, on_device = first.dtype, not first.is_cpu
             if on_device:
-                device = tensors[0].get_device()
+                device = first.get_device()
         else:  # a barrier goes where the job's tensors are
             on_device = known.on_streams and (not known.on_host or communication.uses_device)
-        scope = origins.of(kind.name, dtype)
-        global_peer = members[peer] if 0 <= peer < len(members) else None
-        request = Request(
-            kind.name, size, dtype, global_peer, scope.origin, scope.detail, sparse, on_device
-        )
+        if kind.per_rank:
+            size *= len(sequences.group.ranks)
+        elif kind.side == "larger":
+            size = max(size, _size(outputs))
+        origin, detail, waited_for_unseen = origins.of(name, dtype)
+        is_member = peer >= 0 and peer < len(sequences.group.ranks)
+        global_peer = sequences.group.ranks[peer] if is_member else None
+        request = Request(name, size, dtype, global_peer, origin, detail, sparse, on_device)
         if not on_device:
-            blocking = synchronous or scope.blocking
+            blocking = synchronous or waited_for_unseen
         elif probe.graphs.open and (graph := probe.graphs.being_captured()):
             graph.calls.append((request, sequences))
             return None
         else:  # any other backend works apart from the caller's stream, until the job waits
             synchronous &= known.on_streams
-            blocking = synchronous and self.waits.local.batch is None
+            blocking = synchronous and self.waits.local.caller.batch is None
         issued = communication.issue(request, sequences, blocking=blocking, device=device)
-        if not synchronous:
-            if scope.origin == "ddp" and not scope.blocking:
+        if not (synchronous or waited_for_unseen):
+            if origin == "ddp":
                 self._gradients.add(issued)
-            elif not (returns_to_python or scope.blocking):
+            elif not returns_to_python:
                 self.waits.expect(issued, outputs or inputs)
-        return Launch(issued, sequences, synchronous, scope.blocking, known.future_is_a_wait)
+        return Launch(
+            issued, sequences, on_device, synchronous, waited_for_unseen, known.future_is_a_wait
+        )
 
-    def launched(self, launch: Launch, work: Any) -> None:
-        """The backend has taken the call."""
-        issued, communication = launch.issued, self._probe.communication
-        has_future = False
-        if issued.request.on_device:
-            communication.launched_on_device(issued)
-            if launch.waited_for_unseen and not launch.synchronous:
-                wait = communication.begin_wait([issued])
-                origins.at_end_of_scope(lambda: communication.end_wait(wait))
-            elif launch.future_is_a_wait and not launch.synchronous:
-                self.waits.watch_futures()
-                if issued.request.origin == "ddp":
-                    self._buckets.launched(issued)
+    def launched(self, launch: Launch, work: Any, returned_to: Caller | None = None) -> None:
+        """The backend has taken the call. `returned_to` is given if Python gets the `Work`."""
+        issued, has_future = launch.issued, False
+        if launch.on_device:
+            self._launched_on_device(launch)
         elif work is None:
-            communication.completed(issued)
-            return
-        elif (future := _future_of(work)) is None:
-            communication.has_no_future(issued)
+            self._probe.communication.completed(issued)
         else:
-            has_future = True
-            self._completions.watch(issued, future)
-        self.waits.launched(launch, has_future)
+            has_future = self._completions.watch(issued, work)
+        if returned_to is not None:
+            self.waits.launched(launch, has_future, returned_to, work)
+        elif launch.on_device:
+            self.waits.launched(launch, has_future, self.waits.local.caller, None)
 
     def failed(self, launch: Launch, error: BaseException | None) -> None:
         error = error or RuntimeError("the operation failed as it was issued")
         self._probe.communication.rejected(launch.issued, launch.sequences, error)
 
-
-def _future_of(host_work: Any) -> Any:
-    try:
-        return host_work.get_future()
-    except RuntimeError:
-        return None
+    def _launched_on_device(self, launch: Launch) -> None:
+        issued, communication = launch.issued, self._probe.communication
+        communication.launched_on_device(issued)
+        if launch.waited_for_unseen and not launch.synchronous:
+            wait = communication.begin_wait([issued])
+            origins.at_end_of_scope(lambda: communication.end_wait(wait))
+        elif launch.future_is_a_wait and not launch.synchronous:
+            self.waits.watch_futures()
+            if issued.request.origin == "ddp":
+                self._buckets.launched(issued)
 
 
 def _size(tensors: Sequence[Any]) -> int:

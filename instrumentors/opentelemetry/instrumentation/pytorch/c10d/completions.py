@@ -34,12 +34,19 @@ class Completions:
         probe.process.before_exit(self._detach)
         probe.on_undo(self._detach_later)
 
-    def watch(self, call: Issued, future: Any) -> None:
+    def watch(self, call: Issued, host_work: Any) -> bool:
+        """Returns whether it has a future."""
+        try:
+            future = host_work.get_future()
+        except RuntimeError:
+            self._probe.communication.has_no_future(call)
+            return False
         if future.done():
             self._read(call, future)
         else:
             relay = self._relays[id(call)] = _collect_all([future])
             relay.add_done_callback(functools.partial(self._completed, call, future))
+        return True
 
     @guarded
     def _completed(self, call: Issued, future: Any, relay: object) -> None:

@@ -61,15 +61,16 @@ def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Func
     @guarded
     def unbox_and_launch(launch: Launch, result: Any) -> None:
         boxed = result[-1] if type(result) is tuple else result
-        on_host = boxed is not None and not launch.issued.request.on_device
+        on_host = boxed is not None and not launch.on_device
         tracker.launched(launch, Work.unbox(boxed) if on_host else None)
 
-    launched, failed = guarded(tracker.launched), guarded(tracker.failed)
+    failed = guarded(tracker.failed)
 
     @unseen
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # Unboxing is slow. A call from a group's Python method has the group and `Work` unboxed.
-        group, local.group = local.group, None
+        caller = local.caller
+        group, caller.group = caller.group, None
         issued = issue(group, args)
         try:
             result = proceed(keys & below, *args, **kwargs)
@@ -78,7 +79,7 @@ def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Func
                 failed(issued, error)
             raise
         if issued is not None and group is not None:
-            local.on_return = launched, issued
+            caller.launch = issued
         elif issued is not None:
             unbox_and_launch(issued, result)
         return result

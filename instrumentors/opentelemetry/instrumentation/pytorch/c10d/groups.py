@@ -6,8 +6,8 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from opentelemetry.instrumentation.pytorch import launchers, roles
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 _DEVICE_BACKENDS = ("nccl", "xccl", "hccl", "ucc")
 
 
-class Known(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Known:
     """What the taps need to know of a group. It doesn't keep the group alive."""
 
     sequences: Sequences
@@ -90,7 +91,7 @@ class Groups:
 
     def name_mesh_dimension(self, group_name: str, dimension: str) -> None:
         self._mesh_dimensions.setdefault(group_name, dimension)
-        for sequences, *_ in list(self._known.values()):
+        for sequences in [known.sequences for known in list(self._known.values())]:
             if sequences.group.label == group_name:
                 sequences.group = replace(
                     sequences.group, label=dimension, mesh_dimension=dimension

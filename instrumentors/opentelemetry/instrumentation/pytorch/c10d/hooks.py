@@ -11,6 +11,7 @@ import torch
 from opentelemetry.instrumentation.pytorch.c10d.calls import Tracker, kind_of
 from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
 from opentelemetry.instrumentation.pytorch.c10d.waits import Launch
+from opentelemetry.instrumentation.pytorch.dynamo import skip_frame
 from torch.distributed import distributed_c10d as c10d
 
 from torch_otel.probe import (
@@ -32,7 +33,7 @@ def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
     by_number = {int(member): kind_of(name) for name, member in members.items()}
     kinds = [by_number.get(n) for n in range(max(by_number) + 1)]  # hashing the enum is slow
     hooked: weakref.WeakSet[Any] = weakref.WeakSet()
-    # By thread and group. An operation that raises as it is issued gets no post-hook.
+    # Calls from C++, by thread and group. One that raises as it is issued gets no post-hook.
     launching: dict[tuple[int, int], Launch] = {}
     local, patches = tracker.waits.local, probe.patches
 
@@ -50,34 +51,42 @@ def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
                 return
             if known is None:  # not at creation, when torch doesn't have its ranks yet
                 known = groups.of(reference())
-            caller = get_ident(), key
-            if caller in launching:
-                tracker.failed(launching.pop(caller), None)
+            if launching and (lost := launching.pop((get_ident(), key), None)):
+                tracker.failed(lost, None)
             inputs = args.input_tensors if kind.side != "outputs" else ()
             outputs = args.output_tensors if kind.name != "all_reduce" else ()
             peer = args.root if kind.has_peer else -1
-            synchronous, from_python = not args.async_op, local.group is not None
-            if launch := tracker.issue(
-                known, kind, inputs, outputs, peer, synchronous, from_python
-            ):
-                launching[caller] = launch
+            caller = local.caller
+            from_python, caller.group = caller.group is not None, None
+            launch = tracker.issue(
+                known, kind, inputs, outputs, peer, not args.async_op, from_python
+            )
+            if from_python:
+                caller.launch = launch
+            elif launch is not None:
+                launching[get_ident(), key] = launch
 
         @guarded
-        def after(args: Any) -> None:
+        def launched(args: Any) -> None:
             if launch := launching.pop((get_ident(), key), None):
-                tracker.launched(launch, None if launch.issued.request.on_device else args.work)
+                tracker.launched(launch, None if launch.on_device else args.work)
+
+        @skip_frame
+        def after(args: Any) -> None:
+            if launching:
+                launched(args)
 
         process_group.register_pre_hook(_HOOK_ID, before)
         process_group.register_post_hook(_HOOK_ID, after)
         hooked.add(process_group)
 
     @guarded
-    def raised(error: BaseException | None) -> None:
+    def give_up() -> None:
         for caller in [caller for caller in list(launching) if caller[0] == get_ident()]:
-            tracker.failed(launching.pop(caller), error)
+            tracker.failed(launching.pop(caller), None)
 
     def unhook() -> None:
-        raised(None)
+        give_up()
         for process_group in list(hooked):
             process_group.unregister_pre_hook(_HOOK_ID)
             process_group.unregister_post_hook(_HOOK_ID)
@@ -94,7 +103,6 @@ def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
     # Private: torch 2.14 to 2.16. The second finds groups that are made outside torch's registry.
     probe.observe(c10d, "_register_pg_in_world", registered)
     probe.observe(c10d.ProcessGroup, "_register_backend", registered)
-    tracker.waits.on_error = raised
     probe.on_undo(unhook)
     probe.process.before_exit(guarded(unhook))  # C++ must not outlive the interpreter holding them
     probe.patches.applied.append("ProcessGroup hooks")

@@ -8,9 +8,11 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec import Struct
 from opentelemetry.instrumentation.pytorch.c10d import kernels
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 
@@ -38,27 +40,35 @@ _METHOD_STEMS = (
 )
 
 
-class Launch(NamedTuple):
+class Launch(Struct, gc=False):
     """A call on its way through the backend. It belongs to the thread that issued it."""
 
     issued: Issued
     sequences: Sequences
+    on_device: bool
     synchronous: bool
     waited_for_unseen: bool
     """Its caller is about to wait for it in C++."""
     future_is_a_wait: bool
 
 
-class _Local(threading.local):
+@dataclass(slots=True)
+class Caller:
+    """What one thread is in the middle of."""
+
     group: Any = None
-    """The group whose Python method is running, and so will return the `Work`."""
-    on_return: tuple[Callable[[Launch, Any], object], Launch] | None = None
-    unclaimed: tuple[Launch, bool] | None = None
-    """The last call launched, and whether it has a future."""
+    """The group whose Python method is running, until a tap sees the call that it makes."""
+    launch: Launch | None = None
+    """That call. The method will return its `Work`, which is dear to get any other way."""
     timed_work: weakref.ref[Any] | None = None
     """A synchronous call's `Work`. The call's own record covers the wait for it."""
     batch: list[Launch] | None = None
     """The device calls of a coalescing block, which share the `Work` that ends it."""
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.caller = Caller()
 
 
 class Waits:
@@ -66,7 +76,6 @@ class Waits:
 
     def __init__(self, probe: Probe) -> None:
         self.local = _Local()
-        self.on_error: Callable[[BaseException], object] = lambda error: None
         self._probe = probe
         self._by_work: dict[int, tuple[weakref.ref[Any], list[Launch]]] = {}
         self._by_storage: dict[int, Issued] = {}
@@ -81,14 +90,18 @@ class Waits:
         if not self._watching_tensors:
             self._watch_tensors()
 
-    def launched(self, launch: Launch, has_future: bool) -> None:
-        local = self.local
-        if local.batch is not None and launch.issued.request.on_device:
-            local.batch.append(launch)
-            if len(local.batch) > _MOST_EXPECTED:  # a block that raises is never ended
-                local.batch = None
+    def launched(self, launch: Launch, has_future: bool, caller: Caller, returned: Any) -> None:
+        """`returned` is the `Work` that Python is being given, if any."""
+        if caller.batch is not None and launch.on_device:
+            caller.batch.append(launch)
+            if len(caller.batch) > _MOST_EXPECTED:  # a block that raises is never ended
+                caller.batch = None
+        elif returned is None:
+            return
+        elif has_future and launch.synchronous:
+            caller.timed_work = weakref.ref(returned)
         else:
-            local.unclaimed = launch, has_future
+            self.claim(returned, [launch], has_future)
 
     @guarded
     def claim(self, work: Any, launches: list[Launch], has_future: bool) -> None:
@@ -98,7 +111,7 @@ class Waits:
         def dropped(reference: object) -> None:
             self._by_work.pop(key, None)
             for launch in () if has_future else launches:
-                if not launch.issued.request.on_device:
+                if not launch.on_device:
                     communication.abandoned(launch.issued)
 
         self._by_work[key] = weakref.ref(work, dropped), launches
@@ -107,8 +120,8 @@ class Waits:
         work = waiting.args[0]
         launches = self._by_work[id(work)][1] if id(work) in self._by_work else []
         yield from self._wait(waiting, [launch.issued for launch in launches])
-        for issued, sequences, *_ in launches if waiting.error is None else ():
-            request = issued.request
+        for launch in launches if waiting.error is None else ():
+            issued, sequences, request = launch.issued, launch.sequences, launch.issued.request
             if request.name == "recv" and request.peer is None and not request.on_device:
                 peer = sequences.group.ranks[work._source_rank()]
                 self._probe.communication.received_from(issued, sequences, peer)
@@ -130,11 +143,12 @@ class Waits:
         return self._wait(asking, calls) if calls else None
 
     def start_coalescing(self, call: Call) -> None:
-        self.local.batch = []
+        self.local.caller.batch = []
 
     def end_coalescing(self, call: Call) -> Iterator[None]:
         """The backend launches the block's calls only now. Synchronous ones run on this stream."""
-        launches, self.local.batch = self.local.batch, None
+        caller = self.local.caller
+        launches, caller.batch = caller.batch, None
         if not launches:
             return
         if all(launch.synchronous for launch in launches):
@@ -169,29 +183,29 @@ class Waits:
                 kernels.register(self._probe, "_c10d_functional", name, kernel)
 
 
-def install(probe: Probe) -> Waits:
-    waits = Waits(probe)
+def install(
+    probe: Probe,
+    waits: Waits,
+    returned: Callable[[Launch, Any, Caller], object],
+    raised: Callable[[Launch, BaseException], object],
+) -> None:
+    """The last two get the outcome of each call that a group's Python method makes."""
     local = waits.local
 
     def watch_method(original: Function) -> Function:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            local.group, local.unclaimed = self, None
+            caller = local.caller
+            outer, caller.group, caller.launch = caller.launch, self, None
             try:
                 work = original(self, *args, **kwargs)
             except BaseException as error:
-                waits.on_error(error)
+                if caller.launch is not None:
+                    raised(caller.launch, error)
                 raise
             finally:
-                local.group = None
-            if deferred := local.on_return:
-                local.on_return = None
-                deferred[0](deferred[1], work)
-            if (launched := local.unclaimed) and isinstance(work, work_type):
-                local.unclaimed = None
-                if launched[1] and launched[0].synchronous:
-                    local.timed_work = weakref.ref(work)
-                else:
-                    waits.claim(work, [launched[0]], launched[1])
+                launch, caller.group, caller.launch = caller.launch, None, outer
+            if launch is not None:
+                returned(launch, work, caller)
             return work
 
         return _named(method, original)
@@ -200,7 +214,7 @@ def install(probe: Probe) -> Waits:
         timed = _observed_method(probe, original, waits.wait_for_work)
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if (covered := local.timed_work) is not None and covered() is self:
+            if (covered := local.caller.timed_work) is not None and covered() is self:
                 return original(self, *args, **kwargs)
             return timed(self, *args, **kwargs)
 
@@ -213,7 +227,6 @@ def install(probe: Probe) -> Waits:
     probe.patches.wrap(work_type, "wait", watch_wait)
     probe.observe(group_type, "_start_coalescing", waits.start_coalescing)  # torch 2.8 to 2.16
     probe.observe(group_type, "_end_coalescing", waits.end_coalescing)
-    return waits
 
 
 def _storage(tensor: Any) -> int:

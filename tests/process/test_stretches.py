@@ -1,0 +1,19 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torch_otel.process import stretches
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9))),
+    st.integers(0, 20),
+    st.integers(20, 50),
+)
+def test_overlap_counts_each_moment_once(pieces, start, end):
+    covered = {moment for first, length in pieces for moment in range(first, first + length)}
+    merged = stretches.union([(first, first + length) for first, length in pieces])
+    assert stretches.overlap(merged, start, end) == len(covered & set(range(start, end)))
+    cover = stretches.Cover(merged)
+    assert cover.within(start, end) == len(covered & set(range(start, end)))
+    left = {*range(5, 15), *range(18, 45)} & set(range(start, end)) - covered
+    assert cover.left_of([(5, 15), (18, 45)], start, end) == len(left)
