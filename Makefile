@@ -33,7 +33,7 @@ lint: .venv/development
 	$(BIN)/lint-imports --no-cache
 
 bench: .venv/development servers
-	$(UV) pip install --quiet --python .venv torchtel==0.0.3 traceml-ai==0.5.0
+	$(UV) pip install --quiet --python .venv psutil torchtel==0.0.3 traceml-ai==0.5.0
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(BIN)/python -m benchmarks.stack_sampling
 

@@ -1,15 +1,27 @@
 """Whole jobs under torch-otel, under torch.profiler and under TraceML."""
 
 import contextlib
-import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
+from benchmarks import paced_job
 from benchmarks.step_time import TurnTakingJob
 from tests.support import gpu
-from tests.support.launching import LAUNCHER, ROOT, SCRIPTS, TO_FILES, Job, free_port, torchrun
+from tests.support.launching import (
+    LAUNCHER,
+    ROOT,
+    SCRIPTS,
+    TO_FILES,
+    Job,
+    eventually,
+    free_port,
+    torchrun,
+)
 
-LAUNCHES, WARM_UP = 3, 3
+LAUNCHES, WARM_UP = 2, 3
 
 
 def added_cpu(kind, device, steps, **settings):
@@ -39,7 +51,7 @@ def deep_fsdp():
 
 
 def side_by_side():
-    """Seconds of CPU a step, by contender. All three run at once, and mostly sleep."""
+    """`cpu_a_step` by contender. All three run at once, and mostly sleep."""
     script = ROOT / "benchmarks" / "paced_job.py"
     ports = ["--master-port", free_port(), "--aggregator-port", free_port()]
     commands = {
@@ -53,17 +65,31 @@ def side_by_side():
             name: stack.enter_context(Job(Path(folder, name))).start(*words, **TO_FILES)
             for name, words in commands.items()
         }
-        return {
-            name: statistics.fmean(
-                float(path.read_text()) for path in job.wait().folder.glob("rank?.json")
-            )
-            for name, job in jobs.items()
-        }
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            return dict(zip(jobs, pool.map(cpu_a_step, jobs.values()), strict=True))
+
+
+def cpu_a_step(job):
+    """Seconds for each rank: in the ranks' own processes, and in all that the command started."""
+
+    def used_at(mark):
+        eventually((job.folder / mark).exists, 300)
+        command = psutil.Process(job.processes[0].pid)
+        processes = [command, *command.children(recursive=True)]
+        used = {each: sum(each.cpu_times()[:2]) for each in processes}
+        return sum(s for each, s in used.items() if "LOCAL_RANK" in each.environ()), sum(
+            used.values()
+        )
+
+    before, after = used_at("began"), used_at("ended")
+    job.wait()
+    return [(last - first) / paced_job.STEPS / 2 for first, last in zip(before, after, strict=True)]
 
 
 def traceml():
     launches = [side_by_side() for _ in range(LAUNCHES)]
-    print("Added CPU in a rank's process, per 100 ms step of DDP, by launch:")
+    print("Added CPU for a rank in a 100 ms step of DDP, by launch:")
     for name in ("torch-otel", "TraceML"):
-        added = sorted((each[name] - each["bare"]) * 1e6 for each in launches)
-        print(f"  {name:32} {', '.join(f'{each:.0f}' for each in added)} us")
+        for index, where in enumerate(("its own process", "all processes")):
+            added = [(each[name][index] - each["bare"][index]) * 1e6 for each in launches]
+            print(f"  {name:12} {where:19} {', '.join(f'{each:.0f}' for each in added)} us")

@@ -127,7 +127,7 @@ class DeviceClock:
 
     def mark_bound(self, *, adopt: bool = True) -> float:
         """For a bound of a phase or a step: marked on the current stream, which `adopt` makes the compute stream."""
-        if self.device is None:
+        if self.index is None and (self.device is None or self.device.current() is None):
             return self._now()
         before = self.compute_stream
         self._follow_current_stream()

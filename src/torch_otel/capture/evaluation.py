@@ -15,7 +15,7 @@ class Evaluation:
     def __init__(self) -> None:
         self.since: float | None = None
         self.until: float | None = None
-        self._trained_at = 0.0
+        self.trained_at = 0.0
         self._last_step = -1
 
     def take(
@@ -23,7 +23,7 @@ class Evaluation:
     ) -> tuple[float, float] | None:
         """Training goes on. `read` are the fetches for evaluation, and `waits` those for training."""
         times = [self.since, self.until] if self.since and self.until else []
-        trained_at, self._trained_at = self._trained_at, now
+        trained_at, self.trained_at = self.trained_at, now
         self.since = self.until = None
         if not (times or read):
             return None

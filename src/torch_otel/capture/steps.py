@@ -373,7 +373,8 @@ class StepMachine:
 
     def _start_training(self, phase: str = "") -> float:
         self._trains = True
-        self._recorder.wake()
+        if not self._recorder.awake:
+            self._recorder.wake()
         if self._numbering.thread is not self.thread:
             self._numbering.claim(self._candidate)
         now = self._candidate.trained_at = self._mark_bound(phase)
@@ -386,6 +387,9 @@ class StepMachine:
 
     def _begin_work(self, name: str) -> float:
         now, step, batches = self._start_training(name), self.open, self._batches
+        if step.start is not None and not batches.fetches and self._evaluation.since is None:
+            self._evaluation.trained_at = now  # the usual case after a step's first phase
+            return now
         waits = batches.waits(self._floor)
         if step.start is None:
             step.start = waits[0].start if waits else self._start_with_no_loader(name, now)

@@ -29,7 +29,7 @@ class Contents(NamedTuple):
 def contents(batch: object, batch_size: int | None = None) -> Contents:
     """`batch_size` is how many samples the loader put into it, if that is known."""
     inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is torch.Tensor or not isinstance(inputs, Mapping):
         return Contents(samples(batch))
     ids = inputs.get("input_ids")
     if not isinstance(ids, torch.Tensor) or not ids.dim():
