@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from opentelemetry.trace import SpanContext
@@ -66,8 +67,8 @@ class Communication:
         self._recorder, self._device, self._add = recorder, recorder.device, recorder.add
         self._now = recorder.clock.now
         self._here, self._numbering = threads.here, threads.numbering
-        self._carried: dict[int, list[Issued]] = {}
-        """By side stream: the calls that it is held up by, and that compute hasn't waited for."""
+        self._carried: dict[int, dict[int, Issued]] = defaultdict(dict)
+        """By side stream and address: the calls that it is held up by, and that compute hasn't waited for."""
         self._side_starts: dict[int, int] = {}
         """The side stream of each call that was marked there and isn't launched yet."""
 
@@ -190,10 +191,9 @@ class Communication:
     def carried_by(self, stream: int | None) -> tuple[Issued, ...]:
         """The calls that an event recorded on this stream now would follow. None is every stream."""
         if stream is None:
-            return tuple(
-                {id(c): c for calls in self._carried.copy().values() for c in calls}.values()
-            )
-        return tuple(self._carried.get(stream, ()))
+            each = tuple(self._carried.values())
+            return tuple({key: c for calls in each for key, c in calls.copy().items()}.values())
+        return tuple(self._carried[stream].values())
 
     def begin_stream_wait(self, stream: int | None, calls: Sequence[Issued]) -> Began | None:
         """`stream` is about to wait for these calls. None is the host, which holds up compute too."""
@@ -205,7 +205,7 @@ class Communication:
             return None
         if not (calls := self._take_carried(calls)):
             return None  # compute has waited for them before
-        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=tuple(calls))
+        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=calls)
         self._add(wait)
         return wait
 
@@ -235,14 +235,16 @@ class Communication:
         return issued
 
     def _carry(self, stream: int, calls: Sequence[Issued]) -> None:
-        carried = self._carried.setdefault(stream, [])
-        known = set(map(id, carried))
-        carried += [call for call in calls if id(call) not in known]
-        del carried[:-_MOST_UNAWAITED]
+        carried = self._carried[stream]
+        for call in calls:
+            carried[id(call)] = call
+        while len(carried) > _MOST_UNAWAITED:
+            carried.pop(next(iter(carried.copy())), None)
 
-    def _take_carried(self, calls: Sequence[Issued]) -> list[Issued]:
-        wanted, found = set(map(id, calls)), set[int]()
-        for stream, carried in list(self._carried.items()):
-            found.update(id(call) for call in carried if id(call) in wanted)
-            self._carried[stream] = [call for call in carried if id(call) not in wanted]
-        return [call for call in calls if id(call) in found]
+    def _take_carried(self, calls: Sequence[Issued]) -> tuple[Issued, ...]:
+        found = {}
+        for carried in tuple(self._carried.values()):
+            for call in calls if carried else ():
+                if carried.pop(id(call), None) is not None:
+                    found[id(call)] = call
+        return tuple(found.values())

@@ -7,56 +7,86 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
+from opentelemetry.instrumentation.pytorch.dynamo import unseen
+from torch.compiler import is_dynamo_compiling
 
-from torch_otel.model.records import Issued
-from torch_otel.probe import Call, Probe
+from torch_otel.model.records import Began, Issued
+from torch_otel.probe import Call, Function, Probe, guarded
+
+_FOLLOWS = "_torch_otel_follows"
+"""On an event of the job's: the calls before it that compute had not waited for."""
 
 
 def install(probe: Probe) -> None:
-    follows: WeakKeyDictionary[Any, Sequence[Issued]] = WeakKeyDictionary()
-    """The job's events that come after calls which compute has not waited for."""
+    patches = probe.patches
 
-    def stream_of(call: Call) -> int | None:
-        stream = call.argument(1, "stream")
-        return probe.communication.current_stream() if stream is None else int(stream.stream_id)
-
-    def record(call: Call) -> None:
+    @guarded
+    def recorded(event: Any, stream: Any) -> None:
         communication = probe.communication
-        if communication.has_side_calls and (stream := stream_of(call)) is not None:
-            if calls := communication.carried_by(stream):
-                follows[call.args[0]] = calls
-            else:
-                follows.pop(call.args[0], None)
+        if communication.has_side_calls:
+            number = communication.current_stream() if stream is None else stream.stream_id
+            if number is not None:
+                setattr(event, _FOLLOWS, communication.carried_by(number))
 
-    def waiting(stream: int | None, calls: Sequence[Issued] | None) -> Iterator[None]:
+    @guarded
+    def begin_wait(calls: Sequence[Issued], stream: Any) -> Began | None:
         communication = probe.communication
-        if calls and (began := communication.begin_stream_wait(stream, calls)):
+        number = communication.current_stream() if stream is None else stream.stream_id
+        return None if number is None else communication.begin_stream_wait(number, calls)
+
+    @guarded
+    def end_wait(began: Began) -> None:
+        probe.communication.end_wait(began)
+
+    # FSDP calls these two thousands of times in a step, so they do without `probe.observe`.
+
+    def watch_record(original: Function) -> Function:
+        @unseen
+        def record(self: Any, stream: Any = None) -> Any:
+            result = original(self, stream)
+            if not is_dynamo_compiling() and patches.active:
+                recorded(self, stream)
+            return result
+
+        return record
+
+    def watch_wait(original: Function) -> Function:
+        @unseen
+        def wait(self: Any, stream: Any = None) -> Any:
+            calls = None if is_dynamo_compiling() else getattr(self, _FOLLOWS, None)
+            began = begin_wait(calls, stream) if calls and patches.active else None
+            try:
+                return original(self, stream)
+            finally:
+                if began is not None:
+                    end_wait(began)
+
+        return wait
+
+    def host_waits(calls: Sequence[Issued]) -> Iterator[None]:
+        communication = probe.communication
+        if calls and (began := communication.begin_stream_wait(None, calls)):
             try:
                 yield
             finally:
                 communication.end_wait(began)
 
-    def wait(call: Call) -> Iterator[None]:
-        if (calls := follows.get(call.args[0])) and (stream := stream_of(call)) is not None:
-            yield from waiting(stream, calls)
-
     def host_waits_for_event(call: Call) -> Iterator[None]:
-        yield from waiting(None, follows.get(call.args[0]))
+        yield from host_waits(getattr(call.args[0], _FOLLOWS, ()))
 
     def host_waits_for_stream(call: Call) -> Iterator[None]:
-        yield from waiting(None, probe.communication.carried_by(call.args[0].stream_id))
+        yield from host_waits(probe.communication.carried_by(call.args[0].stream_id))
 
     def host_waits_for_device(_: Call) -> Iterator[None]:
-        yield from waiting(None, probe.communication.carried_by(None))
+        yield from host_waits(probe.communication.carried_by(None))
 
     built_for = torch.accelerator.current_accelerator()
     if built_for is not None and built_for.type in ("cuda", "xpu"):
         module = getattr(torch, built_for.type)
-        probe.observe(module.Event, "record", record)
-        probe.observe(module.Event, "wait", wait)
+        patches.wrap(module.Event, "record", watch_record)
+        patches.wrap(module.Event, "wait", watch_wait)
         probe.observe(module.Event, "synchronize", host_waits_for_event)
         probe.observe(module.Stream, "synchronize", host_waits_for_stream)
         # Private. Dynamo knows the public functions by their identity.
