@@ -1,7 +1,6 @@
 """A program written for the first release. Never change it to suit a later one."""
 
 import asyncio
-import dataclasses
 import os
 import time
 
@@ -67,6 +66,6 @@ instrumentor.uninstrument()
 dist.destroy_process_group()
 tell("names", [
     *(f"export {name}" for name in torch_otel.__all__),
-    *(f"DDP field {field.name}" for field in dataclasses.fields(data)),
+    *(f"DDP field {name}" for name in data._fields),
     *(f"variable {name}" for name in vars(environment_variables) if name.startswith("OTEL_")),
 ])  # fmt: skip

@@ -67,6 +67,12 @@ def test_the_grid_marks_a_heavy_stage_though_it_has_no_peers():
     assert [box.style for box in chart.boxes] == ["compute", "warm"]
 
 
+def test_a_world_too_large_to_draw_gets_no_grid():
+    analysis = Builder(2).train(2).analysis()
+    analysis.run.world_size = 10**6
+    assert grid.draw(analysis, set()) is None
+
+
 def test_a_thousand_cells_stay_inside_the_drawing_and_apart():
     chart = grid.draw(Builder(1024, per_host=8).train(2).analysis(), set())
     assert len({(box.x, box.y) for box in chart.boxes}) == 1024

@@ -7,6 +7,8 @@ import json
 from sys import intern
 from typing import Any
 
+from msgspec.structs import replace
+
 from torch_otel.model import names, ranks
 from torch_otel.report.load import otlp, replay_intake
 from torch_otel.report.load.otlp import Span
@@ -34,7 +36,10 @@ def add(run: Run, span: Span) -> None:
         return
     run.seen.add(key)
     run.spans += 1
-    run.start, run.end = min(run.start, span.start), max(run.end, span.end)
+    if span.start < run.start:
+        run.start = span.start
+    if span.end > run.end:
+        run.end = span.end
     found = span.attributes
     number = _whole(found[names.RANK], names.RANK)
     rank = run.ranks[number]
@@ -55,7 +60,8 @@ def add(run: Run, span: Span) -> None:
 
 def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -> None:
     """A side thread's call is counted and matched, but says nothing of where training is."""
-    found, training = span.attributes, not span.on_side_thread
+    found = span.attributes
+    training = names.THREAD_NAME not in found
     operation, group = str(found[names.OPERATION]), intern(str(found.get(names.GROUP, "")))
     origin, size = intern(str(found.get(names.ORIGIN, "other"))), int(found.get(names.SIZE, 0))
     calls = run.calls[operation, group, origin, number]
@@ -75,19 +81,25 @@ def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -
         calls.durations.append(seconds)
         if bandwidth := found.get(names.BUS_BANDWIDTH):
             calls.bandwidths.append(bandwidth)
-        if training:
-            rank.went_on_at = max(rank.went_on_at, span.start)
+        if training and span.start > rank.went_on_at:
+            rank.went_on_at = span.start
     signature = operation, size, found.get(names.DTYPE), bool(found.get(names.SPARSE))
     _match(run, group, int(found.get(names.SEQUENCE, 0)), number, signature, seconds, origin)
     if step is not None:
-        detail = f"{size:,} B, group {group}"
-        calls.last_step = max(calls.last_step, step)
+        detail = _detail(size, group)
+        if step > calls.last_step:
+            calls.last_step = step
         if training:
             run.step_groups.add(group)
             replay_intake.add_call(run, span, number, step, timed=seconds >= 0)
         else:
             detail += f", on the thread {found[names.THREAD_NAME]}"
         run.timelines.add(step, number, span, detail)
+
+
+@functools.lru_cache(maxsize=4096)
+def _detail(size: int, group: str) -> str:
+    return f"{size:,} B, group {group}"
 
 
 def _match(
@@ -143,7 +155,7 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
         run.pipelines.add((str(found.get(names.PIPELINE_CLASS)), found.get(names.PIPELINE_TYPE)))
     elif span.name in _KEPT_BY_NAME:
         kept = run.named[span.name]
-        kept.append(span._replace(events=[otlp.attributes(event) for event in span.events]))
+        kept.append(replace(span, events=[otlp.attributes(event) for event in span.events]))
         kept.sort(key=lambda each: each.start)
         del kept[:-8]
 
@@ -151,7 +163,7 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
 def _add_history(rank: Rank, found: dict[str, Any]) -> None:
     def table(columns: tuple[str, ...]) -> list[tuple[float, ...]]:
         return list(
-            zip(*(map(float, found[names.HISTORY + each]) for each in columns), strict=True)
+            zip(*[map(float, found[names.HISTORY + each]) for each in columns], strict=True)
         )
 
     steps = found[names.HISTORY + "step"]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from torch_otel.model import names
 from torch_otel.report.load.otlp import Span
 
@@ -20,7 +22,7 @@ class KeptSpans(dict[int, list[Span]]):
         if self.first_left_out is not None and step >= self.first_left_out:
             return
         own = {k: v for k, v in span.attributes.items() if not k.startswith(_OF_THE_WHOLE_RUN)}
-        self.setdefault(step, []).append(span._replace(attributes=own, events=[]))
+        self.setdefault(step, []).append(replace(span, attributes=own, events=[]))
         self._count += 1
         if self._count > MOST_SPANS and len(self) > 1:
             self.first_left_out = max(self)

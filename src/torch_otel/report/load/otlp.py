@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from torch_otel.model import names
 from torch_otel.report.load import value_types
 
 
-class Span(NamedTuple):
+class Span(msgspec.Struct, gc=False):
     """One of our spans. Times are nanoseconds on the clock of the host that wrote it."""
 
     name: str
@@ -90,14 +92,14 @@ def attribute(pair: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _value_of(value: dict[str, Any]) -> Any:
-    if "stringValue" in value:
-        return value["stringValue"]
-    if "intValue" in value:
-        whole = value["intValue"]
-        return whole if type(whole) is float else int(whole)  # 1.5 must not pass for 1
     if "doubleValue" in value:
         number = float(value["doubleValue"])
         return number if math.isfinite(number) else 0.0
+    if "intValue" in value:
+        whole = value["intValue"]
+        return whole if type(whole) is float else int(whole)  # 1.5 must not pass for 1
+    if "stringValue" in value:
+        return value["stringValue"]
     if "arrayValue" in value:
         return list(map(_value_of, value["arrayValue"].get("values") or ()))
     return value.get("boolValue")

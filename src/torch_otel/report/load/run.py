@@ -29,6 +29,9 @@ class Pauses(NamedTuple):
     compilation: float
 
 
+_PLACE_IN_OWN = {activity: index for index, activity in enumerate(names.OWN_TIME)}
+
+
 class Row(NamedTuple):
     """One rank's step and the gap before it, in seconds."""
 
@@ -51,9 +54,9 @@ class Row(NamedTuple):
 
     def seconds_in(self, activity: str) -> float:
         """One of `names.OWN_TIME` or `names.HISTORY_PAUSES`."""
-        if activity in names.HISTORY_PAUSES:
-            return float(getattr(self.pauses, activity, 0.0))
-        return self.own[names.OWN_TIME.index(activity)]
+        if activity in _PLACE_IN_OWN:
+            return self.own[_PLACE_IN_OWN[activity]]
+        return float(getattr(self.pauses, activity, 0.0))
 
     @property
     def interrupted(self) -> float:

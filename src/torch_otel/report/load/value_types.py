@@ -24,6 +24,8 @@ def _number(value: Any) -> float:
 
 
 def _integer(value: Any) -> int:
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
     if (number := _number(value)) != int(number):
         raise ValueError
     return int(number)

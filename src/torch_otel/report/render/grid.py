@@ -10,12 +10,13 @@ from torch_otel.report.analysis import Analysis, spread
 from torch_otel.report.render.charts import LEFT, WIDTH, Box, Chart, Label
 
 _MOST_NUMBERED = 64
+_MOST_CELLS = 32_768
 _FULL_HEAT_SHARE = 0.25
 
 
 def draw(analysis: Analysis, at_fault: set[int], heavy: Collection[int] = ()) -> Chart | None:
     """A band for each pipeline stage. In it, ranks that share a batch, or else a host, touch."""
-    if analysis.run.world_size < 2:
+    if not 2 <= analysis.run.world_size <= _MOST_CELLS:
         return None
     numbered = analysis.run.world_size <= _MOST_NUMBERED
     width, height, gap = (44, 30, 14) if numbered else (13, 13, 7)

@@ -55,5 +55,7 @@ def _compute(row: Row) -> float:
 
 def _idle_in_phases(row: Row) -> float:
     """A device idles through data waits, checkpoints and the like as well, which have rules of their own."""
+    if not row.device_idle:
+        return 0.0
     elsewhere = sum(row.own) + row.interrupted - _compute(row)
-    return min(max((row.device_idle or 0.0) - elsewhere, 0.0), _compute(row))
+    return min(max(row.device_idle - elsewhere, 0.0), _compute(row))
