@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu test-torch lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale bench-soak versions servers simulated-gpu
+.PHONY: demo test test-quick test-gpu test-torch lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale bench-soak bench-watch versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -60,6 +60,9 @@ bench-scale: .venv/development servers
 
 bench-soak: .venv/development
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench-watch: .venv/development servers
+	$(BIN)/python -m benchmarks.watching
 
 versions: $(UV)
 	UV=$(UV) .ci/versions $(ARGS)

@@ -65,6 +65,20 @@ def test_other_world_sizes_and_batches_are_compared_by_the_sample(runs):
     assert found["improved"]
 
 
+def test_another_torchrec_plan_is_shown_table_by_table(tmp_path):
+    pytest.importorskip("torchrec")
+    for sharding in ("table_wise", "data_parallel"):
+        with Job(tmp_path / sharding) as job:
+            job.ranks("lopsided_job.py", sharding).wait()
+    _, found = compare(tmp_path / "table_wise", tmp_path / "data_parallel")
+    differences = {each["name"]: each for each in found["differences"]}
+    assert "torchrec.plan" in differences
+    assert not any(name.startswith("ddp.") for name in differences)
+    table = differences["torchrec.table.t_f2"]
+    assert table["baseline"].startswith("table_wise, fused, on ranks ")
+    assert table["candidate"].startswith("data_parallel, dense, on ranks 0")
+
+
 def test_a_folder_of_the_first_format_is_compared_as_far_as_it_goes(runs):
     _, found = compare(runs["baseline"], OLDER)
     assert (found["regressed"], found["parts"]["evaluation"], found["lines"]) == (True, None, None)

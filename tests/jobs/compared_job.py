@@ -59,16 +59,16 @@ dist.init_process_group("gloo")
 model = nn.parallel.DistributedDataParallel(Model(), bucket_cap_mb=options.bucket)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 samples = torch.ones(options.steps * options.batch, 8)
+ends = []
 for step, batch in enumerate(DataLoader(samples, options.batch, collate_fn=collate)):
     model(batch).backward()
     optimizer.step()
-    ended = time.perf_counter()
-    if step == 1:
-        began = ended
+    ends.append(time.time())
     optimizer.zero_grad()
     if options.part == "other":
         time.sleep(options.extra)  # other
     if options.part == "checkpoint" and step % SAVE_EVERY == 5 and dist.get_rank() == 0:
         torch.save(model.state_dict(), SlowDisk())
-tell("step", (ended - began) / (options.steps - 2))
+tell("step", (ends[-1] - ends[1]) / (options.steps - 2))
+tell("ends", ends)
 dist.destroy_process_group()

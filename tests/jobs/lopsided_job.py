@@ -1,4 +1,6 @@
-"""TorchRec with whole tables on ranks, of which one table has far more lookups than the rest."""
+"""TorchRec with one table that has far more lookups than the rest: lopsided_job.py [SHARDING]"""
+
+import sys
 
 import torch
 import torch.distributed as dist
@@ -8,11 +10,12 @@ from torchrec.distributed.planner import ParameterConstraints
 from torchrec_job import BATCH, FEATURES, ROWS, Batch
 
 IDS = {feature: 20_000 if feature == "f2" else 1 for feature in FEATURES}
+SHARDING = sys.argv[1:] or ["table_wise"]
 
 dist.init_process_group("gloo")
 model, optimizer, plan = torchrec_job.build(
     {
-        f"t_{feature}": ParameterConstraints(sharding_types=["table_wise"], pooling_factors=[ids])
+        f"t_{feature}": ParameterConstraints(sharding_types=SHARDING, pooling_factors=[ids])
         for feature, ids in IDS.items()
     }
 )
@@ -21,6 +24,6 @@ sparse = KeyedJaggedTensor(FEATURES, torch.randint(ROWS, (int(lengths.sum()),)),
 for batch in torchrec_job.batches(dist.get_rank(), 16):
     model(Batch(batch.dense, sparse, batch.labels))[0].backward()
     optimizer.step()
-print("holder", plan.plan["ebc"]["t_f2"].ranks[0], flush=True)
+print("holder", *plan.plan["ebc"]["t_f2"].ranks, flush=True)
 dist.barrier()
 dist.destroy_process_group()

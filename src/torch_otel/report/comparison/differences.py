@@ -71,8 +71,9 @@ def _settings(side: Side) -> dict[str, Any]:
     if not run.missing_ranks:
         found |= {f"{unit}_per_step": round(count, 2) for unit, count in side.items.items()}
     found |= {f"loader.{name}": value for name, value in Loader(analysis).options.items()}
-    if run.named.get(names.DDP_INIT):
-        options = {name: run.attribute(names.DDP_INIT, names.DDP + name) for name in _DDP_OPTIONS}
+    if wrapped := run.named.get(names.DDP_INIT):
+        # TorchRec wraps its data-parallel tables first, if the plan has any, and the model last.
+        options = {name: wrapped[-1].attributes.get(names.DDP + name) for name in _DDP_OPTIONS}
         options |= {
             "static_graph": bool(options["static_graph"]),
             "comm_hook": run.comm_hook or "none",
