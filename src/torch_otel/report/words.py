@@ -30,8 +30,8 @@ def duration(value: float) -> str:
     return count(round(value), "second")
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else ending}"
 
 
 def size(value: float | None) -> str:

@@ -87,7 +87,11 @@ def _layout_lines(report: Json) -> list[str]:
         inferred = any(group["inferred"] for group in report["groups"])
         lines.append(f"Layout: {sizes}{' (inferred from the traffic)' if inferred else ''}.")
     if pipeline and pipeline["bubble"] is not None:
-        shape = f"{pipeline['stages']} stages and {pipeline['microbatches'] or 'an unknown number of'} microbatches"
+        count = pipeline["microbatches"]
+        split = (
+            words.count(count, "microbatch", "es") if count else "an unknown number of microbatches"
+        )
+        shape = f"{pipeline['stages']} stages and {split}"
         theory = pipeline["theoretical_bubble"]
         lines.append(
             f"Pipeline: {pipeline['schedule'] or 'an unknown schedule'} with {shape}. The bubble is "

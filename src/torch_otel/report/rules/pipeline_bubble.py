@@ -27,10 +27,10 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     evidence = [
         f"Even the busiest stage waits {words.seconds(seconds)} a step for the pipeline to fill and drain."
     ]
-    if pipeline.theoretical_bubble is not None:
+    if count and pipeline.theoretical_bubble is not None:
         evidence.append(
-            f"With {count} microbatches on {pipeline.ranks} ranks, {pipeline.schedule or 'a 1F1B schedule'} "
-            f"has a bubble of {pipeline.theoretical_bubble:.0%} at best."
+            f"With {words.count(count, 'microbatch', 'es')} on {pipeline.ranks} ranks, "
+            f"{pipeline.schedule or 'a 1F1B schedule'} has a bubble of {pipeline.theoretical_bubble:.0%} at best."
         )
     return [
         Bottleneck(
