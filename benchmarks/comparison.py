@@ -22,8 +22,8 @@ def run(folder, work, *words):
 
 def gate(baseline, candidate):
     result = command("compare", "--json", "--fail-above", 5, baseline, candidate)
-    assert result.returncode in (0, 1), result.stderr
-    return json.loads(result.stdout) | {"failed": bool(result.returncode)}
+    assert result.stdout, result.stderr
+    return json.loads(result.stdout) | {"status": result.returncode}
 
 
 def one_round(work, part):
@@ -40,7 +40,7 @@ def one_round(work, part):
         slower["verdict"],
         file=sys.stderr,
     )
-    return same, slower["failed"] and slower["cause"] == part
+    return same, slower["status"] == 1 and slower["cause"] == part
 
 
 def main():
@@ -54,7 +54,7 @@ def main():
         same, found = zip(*rounds, strict=True)
         width = median((each["interval"][1] - each["interval"][0]) / 2 for each in same)
         print(
-            f"| {work} | {sum(each['failed'] for each in same)} of {ROUNDS} "
+            f"| {work} | {sum(each['status'] != 0 for each in same)} of {ROUNDS} "
             f"| {sum(each['regressed'] or each['improved'] for each in same)} of {ROUNDS} "
             f"| {max(abs(each['change']) for each in same):.1%} | ±{width:.1%} | {sum(found)} of {ROUNDS} |",
             flush=True,

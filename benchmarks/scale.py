@@ -92,6 +92,11 @@ def report():
                 f"{summary['spans']} spans ({path.stat().st_size / 1e6:.0f} MB): {time.perf_counter() - start:.1f} s,"
                 f" {peak:.0f} MB. {summary['verdict']}"
             )
+        start = time.perf_counter()
+        with path.open("rb") as file:
+            for line in file:
+                json.loads(line)
+        print(f"Python's JSON parser alone takes {time.perf_counter() - start:.1f} s on that file.")
 
 
 def _advance(spans, steps):

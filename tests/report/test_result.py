@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -32,9 +33,15 @@ def test_its_metrics_are_flat_numbers():
     assert 0.4 < metrics["bottleneck/input"] <= 0.5
 
 
-def test_bad_input_raises_with_the_cause(tmp_path):
+def test_it_can_be_pickled():
+    found = torch_otel.load_report(RUN)
+    assert pickle.loads(pickle.dumps(found)).to_html() == found.to_html()
+
+
+@pytest.mark.parametrize("absent", ["absent", "~nobody-at-all/runs"])
+def test_bad_input_raises_with_the_cause(absent):
     with pytest.raises(torch_otel.InputError, match="no such file"):
-        torch_otel.load_report(RUN, tmp_path / "absent")
+        torch_otel.load_report(RUN, absent)
 
 
 def test_reading_needs_neither_torch_nor_the_sdk(tmp_path):

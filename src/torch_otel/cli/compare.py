@@ -10,6 +10,7 @@ from torch_otel.cli import reading
 from torch_otel.report.comparison.side import Side
 from torch_otel.report.errors import InputError, naming_wrong_types
 from torch_otel.report.render import compared
+from torch_otel.report.render.summary import Json
 
 
 def compare(arguments: argparse.Namespace) -> int:
@@ -28,8 +29,8 @@ def compare(arguments: argparse.Namespace) -> int:
         reading.save_page(html, drawn)
     if (limit := arguments.fail_above) is None:
         return 0
-    if found["interval"] is None:  # a gate that passes for want of data is no gate
-        raise InputError("--fail-above can't judge runs that have so few steps")
+    if what := doubt(found, limit, baseline, candidate):
+        raise InputError(f"--fail-above can't judge {what}")
     if found["regressed"] and 100 * found["change"] > limit:
         print(
             f"torch-otel: {found['change']:.1%} slower is above the limit of {limit:g}%",
@@ -37,6 +38,19 @@ def compare(arguments: argparse.Namespace) -> int:
         )
         return 1
     return 0
+
+
+def doubt(found: Json, limit: float, *sides: Side) -> str | None:
+    """A gate that passes for want of data is no gate."""
+    if found["candidate"]["failed"]:
+        return "a candidate that hung or failed"
+    if any(side.run.missing_ranks for side in sides):
+        return "a run with ranks missing; give a folder that holds every host's files"
+    if found["interval"] is None:
+        return "runs that have so few steps"
+    if 100 * found["change"] > limit and compared.is_too_noisy(found):
+        return f"runs this noisy, and the candidate took {found['change']:.1%} longer"
+    return None
 
 
 def _side(arguments: argparse.Namespace, source: str, run: str | None) -> Side:

@@ -15,7 +15,7 @@ from rich.text import Text
 from torch_otel.cli import reading
 from torch_otel.report import words
 from torch_otel.report.errors import InputError, naming_wrong_types
-from torch_otel.report.load import recent, sources
+from torch_otel.report.load import sources
 from torch_otel.report.render import blocks
 from torch_otel.report.render.live import View
 
@@ -32,8 +32,19 @@ class Watcher:
         self._reader = reader
         self.view: View | None = None
         self.problem = ""
+        self._reading_notes: list[str] = []
         self._seen: tuple[str, int] | None = None
         self._heard_at = time.monotonic()
+        self._earlier_attempt: str | None = None
+
+    def wait_for_a_new_run(self) -> None:
+        """If the newest has ended. A folder holds the last job's run while the next one starts."""
+        if self.view and self.view.has_ended:
+            self._earlier_attempt = self.view.report["attempt_id"]
+
+    @property
+    def _awaits_a_job(self) -> bool:
+        return self.view is None or self.view.report["attempt_id"] == self._earlier_attempt
 
     @property
     def quiet_s(self) -> float:
@@ -41,7 +52,7 @@ class Watcher:
 
     @property
     def is_over(self) -> bool:
-        if not (self.view and self.view.has_ended):
+        if self._awaits_a_job or not (self.view and self.view.has_ended):
             return False
         failed = any(each["kind"] != "straggler" for each in self.view.report["findings"])
         return not failed or self.quiet_s > _RESTARTS_WITHIN_S
@@ -53,13 +64,12 @@ class Watcher:
         if not self._reader.runs.starts:
             return
         loaded = self._reader.loaded()
-        run = loaded.run
+        run, self._reading_notes = loaded.run, loaded.first_notes(1)
         if (run.attempt_id, run.spans) != self._seen:
             # The job's clock may be off from ours, so it is asked only about the time before we began.
             age = 0.0 if self._seen else max(time.time() - run.end / 1e9, 0.0)
             self._seen, self._heard_at = (run.attempt_id, run.spans), time.monotonic() - age
             with naming_wrong_types(run.run_id):
-                recent.trim(run)
                 self.view = View(loaded)
 
     def screen(self, width: int) -> list[Text]:
@@ -71,25 +81,27 @@ class Watcher:
         return " | ".join([*seen, *map(words.printable, self._notes())])
 
     def _notes(self) -> list[str]:
-        return (
-            [self.problem]
-            if self.problem
-            else []
-            if self.view
-            else ["Waiting for the job's first spans."]
-        )
+        if self.problem:
+            return [self.problem]
+        if self.view is None:
+            return ["Waiting for the job's first spans."]
+        if self._awaits_a_job:
+            return ["That run had already ended. Waiting for a new one."]
+        return [" ".join(self._reading_notes)] if self._reading_notes else []
 
 
 def watch(arguments: argparse.Namespace) -> int:
     headers, lookback_s = dict(arguments.header), arguments.lookback * 86_400
     listed = reading.given_sources(arguments)
-    reader = sources.Reader(listed, arguments.run, headers, lookback_s, live=True)
+    reader = sources.Reader(listed, arguments.run, headers, lookback_s, live=not arguments.once)
     watcher, terminal = Watcher(reader), reading.terminal()
     watcher.refresh()
     if arguments.once:
         reader.loaded()  # which says why, if there is no run
         reading.write(blocks.join(watcher.screen(terminal.width if terminal else _WIDTH), terminal))
         return 0
+    if arguments.run is None:
+        watcher.wait_for_a_new_run()
     with (
         _in_place(watcher, terminal)
         if terminal and terminal.is_interactive

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from tests.report.building import Builder, slow
+from torch_otel.cli import compare as cli
 from torch_otel.model import names
 from torch_otel.report.comparison import pace
 from torch_otel.report.comparison.side import Side
@@ -61,6 +62,19 @@ def test_warm_up_is_no_change():
     assert found["verdict"].startswith("No change shows")
 
 
+def test_recompiling_for_most_of_the_run_is_no_warm_up():
+    found = compare(job(), job(lambda step, rank: {"compilation": 1.0} if step < 36 else {}))
+    assert (found["regressed"], found["cause"]) == (True, "compilation")
+
+
+def test_pauses_at_the_same_steps_of_both_runs_hide_no_regression():
+    def pausing(forward):
+        return job(lambda step, rank: {"forward": forward, "other": 2.0 * (step in (7, 30))})
+
+    found = compare(pausing(0), pausing(0.04))
+    assert (found["regressed"], found["cause"]) == (True, "compute")
+
+
 def test_a_wide_interval_is_not_called_no_change():
     found = compare(job(), job(slow(0, lambda step: step == 20, data=3.0)))
     assert found["verdict"].startswith("The runs are too noisy to tell")
@@ -99,7 +113,26 @@ def test_a_short_run_gets_no_verdict_and_an_empty_one_is_refused():
 
 
 def test_a_run_that_failed_is_not_compared_in_silence():
-    assert "did not end well" in str(compare(job(), job().exit(1, "ValueError"))["notes"])
+    found = compare(job(), job().exit(1, "ValueError"))
+    assert found["verdict"].startswith("The candidate did not end well")
+    assert (found["baseline"]["failed"], found["candidate"]["failed"]) == (False, True)
+    assert "ValueError" in str(found["notes"])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "doubt"),
+    [
+        (job, None),
+        (lambda: job().exit(1, "ValueError"), "hung or failed"),
+        (lambda: job(size=3, members=[0, 1]), "ranks missing"),
+        (lambda: job(steps=5), "few steps"),
+        (lambda: job(slow(0, lambda step: step == 20, data=3.0)), "this noisy"),
+    ],
+)
+def test_the_gate_does_not_pass_what_it_cannot_judge(candidate, doubt):
+    sides = side(job()), side(candidate())
+    said = cli.doubt(compared.summarize(*sides), 5, *sides)
+    assert doubt in said if doubt else said is None
 
 
 def test_unmeasured_steps_are_compared_by_their_totals():
@@ -134,7 +167,7 @@ def test_the_interval_holds_when_slow_spells_last_many_steps():
         for _ in range(400):
             drift = 0.9 * drift + draw.gauss(0, 0.05)
             periods.append(1 + drift)
-        return pace.of(periods, [0.0] * 400)
+        return pace.of(dict(enumerate(periods)), {})
 
     pairs = [(run(), run()) for _ in range(200)]
     intervals = [pace.interval(b.seconds / a.seconds - 1, a, b) for a, b in pairs]

@@ -148,6 +148,7 @@ def test_a_missing_rank_is_named(read, tmp_path):
     summary = read(tmp_path / "run")
     assert (summary["missing_ranks"], summary["findings"]) == ([1], [])
     assert "no data from rank 1" in summary["notes"][0]
+    assert "one on rank 1 can't be ruled out" in summary["verdict"]
 
 
 @pytest.mark.parametrize("layout", ["folders", "one file"])
@@ -232,11 +233,26 @@ def test_our_own_output_and_other_json_beside_a_run_are_skipped_with_a_note(read
     expected = read(tmp_path / "run", "--perfetto", tmp_path / "run" / "trace.json")
     (tmp_path / "run" / "report.json").write_text(json.dumps(expected, indent=2))
     (tmp_path / "run" / "log.jsonl").write_text('{"loss": 1}\n{"loss": 0.5}\n')
+    (tmp_path / "run" / "schema.json").write_text('{"required": ["resourceSpans"]}')
     summary = read(tmp_path / "run")
     assert summary | {"notes": []} == expected
     assert [note.endswith("skipped: it is not OTLP data.") for note in summary["notes"]] == [
         True
-    ] * 3
+    ] * 4
+
+
+def test_lost_data_is_noted_before_any_number_of_unrelated_files(read, tmp_path):
+    (shutil.copytree(RUN, tmp_path / "run") / "newer").symlink_to(tmp_path / "unmounted")
+    with next((tmp_path / "run").glob("rank1.*.traces.*")).open("a") as file:
+        file.write('{"resourceSpans":[')
+    for number in range(10):
+        (tmp_path / "run" / f"a{number}.json").write_text('{"loss": 1}')
+    link, cut, *_, rest = read(tmp_path / "run")["notes"]
+    assert ("leads nowhere" in link, "rank1" in cut, rest) == (
+        True,
+        True,
+        "Skipped or cut short: 4 more.",
+    )
 
 
 @pytest.mark.parametrize(
@@ -260,6 +276,13 @@ def test_a_value_that_cannot_be_its_type_is_refused_by_name(read, lines, tmp_pat
         joined(line.replace(key + '"intValue":"3"', key + value) for line in lines)
     )
     assert re.search("pytorch.step.number is .*, not an integer", read(tmp_path / "data"))
+
+
+@pytest.mark.parametrize("value", ['"NaN"', '"Infinity"', "1e999"])
+def test_a_time_that_is_not_finite_is_refused_by_name(read, lines, tmp_path, value):
+    first = r'("pytorch.history.data","value":{"arrayValue":{"values":\[{"doubleValue":)[^}]+'
+    (tmp_path / "data").write_bytes(joined(re.sub(first, rf"\g<1>{value}", line) for line in lines))
+    assert re.search("pytorch.history.data is .*, not a number", read(tmp_path / "data"))
 
 
 def test_the_page_never_overwrites_data(read, tmp_path):

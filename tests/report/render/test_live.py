@@ -7,9 +7,7 @@ from torch_otel.report.render.live import View
 
 
 def view(job):
-    run = job.analysis().run
-    recent.trim(run)
-    return View(Loaded(run))
+    return View(Loaded(job.analysis().run))
 
 
 @pytest.mark.parametrize("size", [4, 1024])
@@ -35,7 +33,23 @@ def test_the_rate_and_the_verdict_are_of_the_present():
     shown = view(job)
     assert (shown.states, shown.step_seconds) == ([".", "."], pytest.approx(0.1))
     assert shown.status(0) == "step 700, 10.00 steps/s (100 ms)"
-    assert "no news for 30 seconds" in shown.status(30)
+    assert shown.line(0).endswith("| No rank is at fault in the last 500 steps.")
+
+
+def test_the_budget_keeps_what_the_dropped_steps_waited_for():
+    job = Builder(2).train(700, slow(1, lambda step: step < 150, data=0.3), transfer=0.01)
+    assert view(job).report["budget"]["parts"] == pytest.approx(job.report()["budget"]["parts"])
+
+
+def test_a_silent_job_has_no_rate_and_is_not_said_to_run():
+    run = Builder(2).train(20).analysis().run
+    for rank in run.ranks.values():
+        rank.exit = None
+    shown = View(Loaded(run))
+    assert shown.status(30) == "step 20, no news for 30 seconds"
+    assert shown.line(30) == shown.line(32)
+    assert "| no data: ranks 0, 1 |" in shown.line(30)
+    assert shown.line(30).endswith("or was killed.")
 
 
 def test_a_long_job_keeps_only_its_recent_steps():

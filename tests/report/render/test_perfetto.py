@@ -30,6 +30,7 @@ def test_each_rank_is_a_process_with_flows_between_members_and_the_late_rank_on_
         12,
         12,
     ]
+    assert len({e["tid"] for e in found if e.get("cat") == "critical_path" and e["pid"] == 1}) == 1
     on_path = defaultdict(float)
     for each in (e for e in found if e.get("cat") == "critical_path"):
         on_path[each["pid"], each["name"]] += each["dur"]

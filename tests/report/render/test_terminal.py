@@ -88,6 +88,13 @@ def test_one_screen_has_the_verdict_the_budget_and_the_advice_in_that_order(size
     assert len(summary["collectives"]) == 2 * size
 
 
+@pytest.mark.parametrize(("height", "times"), [(20, 2), (80, 1)])
+def test_a_verdict_that_scrolls_away_is_said_again_at_the_end(height, times):
+    summary, console = wide(4, [1]), screen(200, None)
+    console.height = height
+    assert terminal.render(summary, console).count(summary["verdict"]) == times
+
+
 def test_all_prints_every_rank_and_call():
     text = terminal.render(wide(40, [1]), whole=True)
     assert len(re.findall(r"^  \d+ +node", text, re.M)) == text.count("  broadcast") == 40

@@ -53,7 +53,10 @@ class Analysis:
 
     @cached_property
     def waits(self) -> waiting.Waits:
-        return waiting.split(self.by_step, self.layout, list(self.outlines.values()))
+        return self.waits_in(self.by_step)
+
+    def waits_in(self, by_step: dict[int, dict[int, Row]]) -> waiting.Waits:
+        return waiting.split(by_step, self.layout, list(self.outlines.values()))
 
     @cached_property
     def durations(self) -> dict[int, dict[int, float]]:

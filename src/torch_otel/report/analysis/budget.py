@@ -45,7 +45,7 @@ def of(analysis: Analysis, earlier: list[Run]) -> Budget | None:
         a: _mean(ranks, names.RUN_TIME + a) for a in names.ACTIVITIES
     }
     waited, parts["communication"] = parts["communication"], 0.0
-    for part, share in (analysis.waits.shares or {"communication": 1.0}).items():
+    for part, share in analysis.waits.shares(analysis.run.earlier_waits).items():
         parts[part] += waited * share
     wall, setup = sum(parts.values()), _mean(ranks, names.RUN_TIME + "setup")
     if wall <= 0:

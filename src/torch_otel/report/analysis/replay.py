@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ class Replay:
     @cached_property
     def totals(self) -> dict[int, dict[str, float]]:
         """By rank and kind, its compute in a step."""
-        totals: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        totals: dict[int, dict[str, float]] = defaultdict(partial(defaultdict, float))
         for step in self.steps:
             for _, part, seconds in computes(step.graph):
                 totals[part.rank][part.kind] += seconds / len(self.steps)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,10 +15,15 @@ from torch_otel.report.load.run import Row
 class Waits(NamedTuple):
     """From the steps that several ranks have."""
 
-    shares: dict[str, float]
-    """Of all waiting, by the part of the budget that it belongs to. Empty if that is unknown."""
+    seconds: dict[str, float]
+    """All the ranks' waiting, by the part of the budget that it belongs to."""
     transfer: dict[int, float]
     """By step, the seconds that even the last rank to arrive waited for collectives."""
+
+    def shares(self, earlier: Mapping[str, float]) -> dict[str, float]:
+        """Of these seconds and those of `earlier` steps together. With none, all is communication."""
+        known = Counter(self.seconds) + Counter(earlier)
+        return {part: s / known.total() for part, s in known.items()} or {"communication": 1.0}
 
 
 class Wait(NamedTuple):
@@ -56,8 +61,7 @@ def split(
         seconds["bubble"] += bubble
         seconds["waiting"] += sum(waits) - moving - bubble
         transfer[step] = moving / len(waits)
-    total = sum(seconds.values())
-    return Waits({part: max(s, 0.0) / total for part, s in seconds.items() if total > 0}, transfer)
+    return Waits({part: max(s, 0.0) for part, s in seconds.items()}, transfer)
 
 
 def in_traced_step(outlines: Mapping[int, Outline]) -> list[Wait]:

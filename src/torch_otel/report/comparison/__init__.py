@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch_otel.report import rules
 from torch_otel.report.comparison import differences, pace, parts
 from torch_otel.report.comparison.side import Side
 from torch_otel.report.rules import thresholds
@@ -24,7 +23,9 @@ def compare(baseline: Side, candidate: Side) -> Json:
         return (new * before / after - old) / baseline.pace.seconds
 
     total = change(baseline.pace.seconds, candidate.pace.seconds)
-    interval = pace.interval(total, baseline.pace, candidate.pace)
+    interval = pace.interval(
+        total, baseline.pace_beside(candidate.pace.long), candidate.pace_beside(baseline.pace.long)
+    )
     regressed, improved = bool(interval and interval[0] > 0), bool(interval and interval[1] < 0)
     direction = regressed - improved
     by_part = parts.of_budget(baseline, candidate, change)
@@ -73,11 +74,11 @@ def _notes(baseline: Side, candidate: Side, unit: str | None) -> list[str]:
     for name, side in (("baseline", baseline), ("candidate", candidate)):
         if side.loaded.others and side.is_newest:
             notes.append(f"The {name} is the newest run in its source. --{name}-run picks another.")
-        notes += [f"In the {name}: {note}" for note in side.loaded.notes[:3]]
+        notes += [f"In the {name}: {note}" for note in side.loaded.first_notes(3)]
         if side.run.missing_ranks:
             notes.append(f"The {name} has no data from some of its ranks.")
-        if stopped := rules.why_it_stopped(side.analysis):
-            notes.append(f"The {name} did not end well. {stopped[0].summary}")
+        if side.failures:
+            notes.append(f"The {name} did not end well. {side.failures[0].summary}")
         if side.pace.error is None:
             notes.append(
                 f"The {name} has too few measured steps for an interval, which needs "

@@ -58,7 +58,6 @@ def _settings(side: Side) -> dict[str, Any]:
     summary = run.ranks[min(run.ranks)].summary
     found |= {"device": summary.get(names.RUN_DEVICE), "threads": summary.get(names.RUN_THREADS)}
     found["world_size"] = run.world_size
-    found["hosts"] = len({rank.host for rank in run.ranks.values()} - {None}) or None
     sizes = {"expert": 1, "context": 1} | analysis.layout.sizes
     found |= {f"layout.{name}": size for name, size in sizes.items()}
     if not side.is_older and analysis.layout.roles:
@@ -69,6 +68,7 @@ def _settings(side: Side) -> dict[str, Any]:
             "pipeline.microbatches": pipeline.microbatches,
         }
     if not run.missing_ranks:
+        found["hosts"] = len({rank.host for rank in run.ranks.values()} - {None}) or None
         found |= {f"{unit}_per_step": round(count, 2) for unit, count in side.items.items()}
     found |= {f"loader.{name}": value for name, value in Loader(analysis).options.items()}
     if wrapped := run.named.get(names.DDP_INIT):

@@ -7,6 +7,7 @@ long stretches of the run, and not from single steps.
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from statistics import NormalDist, fmean, median, stdev
 from typing import NamedTuple
@@ -23,33 +24,41 @@ class Pace(NamedTuple):
     steps: int
     pause: float = 0.0
     """What one of its scheduled pauses adds to `seconds`."""
+    long: tuple[int, ...] = ()
+    """The steps that were far longer than usual, for no known cause."""
 
     @property
     def stretches(self) -> int:
         return min(self.steps, thresholds.STRETCHES)
 
 
-def of(periods: list[float], interruptions: list[float]) -> Pace:
-    """Both are by step. `interruptions` are the known pauses, such as checkpoints, within `periods`."""
+def of(
+    periods: Mapping[int, float],
+    interruptions: Mapping[int, float],
+    long_elsewhere: Collection[int] = (),
+) -> Pace:
+    """Both are by step. `interruptions` are the known pauses, such as checkpoints, within `periods`.
+
+    `long_elsewhere` are the other run's long steps. A step that is long in both is no chance.
+    """
     count = len(periods)
     if count < thresholds.COMPARED_STEPS:
-        return Pace(fmean(periods), None, count)
+        return Pace(fmean(periods.values()), None, count)
     # A pause that comes on schedule falls in some stretches and not in others, and yet is no chance.
-    ordinary = [
-        max(period - known, 0.0) for period, known in zip(periods, interruptions, strict=True)
-    ]
-    usual = median(ordinary)
-    long = [step for step, s in enumerate(ordinary) if s > thresholds.LONG_STEP * usual]
-    for step in long if _is_regular(long) else ():
-        ordinary[step] = usual
-    pauses = [period - s for period, s in zip(periods, ordinary, strict=True) if period > s]
+    ordinary = {step: max(s - interruptions.get(step, 0.0), 0.0) for step, s in periods.items()}
+    usual = median(ordinary.values())
+    long = [step for step, s in ordinary.items() if s > thresholds.LONG_STEP * usual]
+    ordinary |= dict.fromkeys(long if _is_regular(long) else {*long} & {*long_elsewhere}, usual)
+    pauses = [periods[step] - s for step, s in ordinary.items() if periods[step] > s]
+    in_order = list(ordinary.values())
     stretches = min(count, thresholds.STRETCHES)
     bounds = pairwise(count * index // stretches for index in range(stretches + 1))
-    variance = stdev(fmean(ordinary[a:b]) for a, b in bounds) ** 2 / stretches
+    variance = stdev(fmean(in_order[a:b]) for a, b in bounds) ** 2 / stretches
     if pauses:
         spread = stdev(pauses) if len(pauses) > 1 else pauses[0] / 4
         variance += len(pauses) * (spread / count) ** 2
-    return Pace(fmean(periods), math.sqrt(variance), count, fmean(pauses or [0]) / count)
+    pause = fmean(pauses or [0]) / count
+    return Pace(fmean(periods.values()), math.sqrt(variance), count, pause, tuple(long))
 
 
 def interval(change: float, baseline: Pace, candidate: Pace) -> list[float] | None:

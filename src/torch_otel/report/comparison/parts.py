@@ -121,9 +121,8 @@ def _fine(side: Side) -> dict[str, float]:
     preparing = _mean(side, lambda row: row.preparing)
     found["compute"] += preparing
     found["other"] -= preparing
-    analysis, waited = side.analysis, _seconds_in(side, "waiting")
-    shares = waiting.split(side.steady, analysis.layout, list(analysis.outlines.values())).shares
-    for part, share in (shares or {"communication": 1.0}).items():
+    waited = _seconds_in(side, "waiting")
+    for part, share in side.analysis.waits_in(side.steady).shares({}).items():
         found[part] += waited * share
     return found
 

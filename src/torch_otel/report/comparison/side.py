@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import cached_property
 from itertools import dropwhile
 from statistics import fmean
 from typing import Any
 
 from torch_otel.model import limits, names
+from torch_otel.report import rules
 from torch_otel.report.analysis import Analysis, throughput
 from torch_otel.report.comparison import pace
 from torch_otel.report.errors import InputError
 from torch_otel.report.load.attempts import Loaded
 from torch_otel.report.load.run import Row
+from torch_otel.report.rules import thresholds
+from torch_otel.report.rules.finding import Finding
 
 
 class Side:
@@ -24,7 +28,7 @@ class Side:
         self.analysis = Analysis(loaded.run)
         self.items = throughput.items_per_step(self.run, self.analysis.layout.replicas())
         """By unit, the job's items a step."""
-        self.pace = self._pace()
+        self.pace = self.pace_beside(())
 
     @cached_property
     def steady(self) -> dict[int, dict[int, Row]]:
@@ -37,11 +41,14 @@ class Side:
 
         def warms_up(entry: tuple[int, dict[int, Row]]) -> bool:
             step, rows = entry
-            return step < limits.WARM_UP_STEPS or any(
-                r.seconds_in("compilation") for r in rows.values()
-            )
+            compiles = any(r.seconds_in("compilation") for r in rows.values())
+            return step < (thresholds.LONGEST_WARM_UP if compiles else limits.WARM_UP_STEPS)
 
         return dict(dropwhile(warms_up, self.analysis.by_step.items())) or self.analysis.by_step
+
+    @cached_property
+    def failures(self) -> list[Finding]:
+        return rules.why_it_stopped(self.analysis)
 
     @cached_property
     def is_older(self) -> bool:
@@ -62,15 +69,19 @@ class Side:
             "run_id": self.run.run_id,
             "world_size": self.run.world_size,
             "steps": self.pace.steps,
+            "failed": bool(self.failures),
             "step_time": self.pace.seconds,
             "throughput": {unit: count / self.pace.seconds for unit, count in self.items.items()},
         }
 
-    def _pace(self) -> pace.Pace:
+    def pace_beside(self, long_steps: Collection[int]) -> pace.Pace:
+        """Given the other run's long steps, which can only narrow its error."""
         if sum(self.periods.values()) <= 0:
             raise InputError(f"run {self.run.run_id} has no steps to compare")
-        paused = [max(row.interrupted for row in rows.values()) for rows in self.steady.values()]
-        found = pace.of(list(self.periods.values()), paused or [0.0] * len(self.periods))
+        paused = {
+            n: max(row.interrupted for row in rows.values()) for n, rows in self.steady.items()
+        }
+        found = pace.of(self.periods, paused, long_steps)
         rank = max(self.run.ranks.values(), key=lambda rank: rank.step_count)
         if self.steady or rank.totals is None or names.RUN_WARM_UP not in rank.summary:
             return found

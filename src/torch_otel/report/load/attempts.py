@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch_otel.model import names
 from torch_otel.report.errors import MALFORMED, InputError
-from torch_otel.report.load import intake
+from torch_otel.report.load import intake, listing
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.run import Run
 
@@ -28,6 +28,13 @@ class Loaded:
     """The job's exit status, where we ran it."""
     earlier: list[Run] = field(default_factory=list)
     """The attempts before this one, oldest first."""
+
+    def first_notes(self, most: int) -> list[str]:
+        """Those about lost data come first, and the rest are counted."""
+        notes = sorted(self.notes, key=lambda note: note.endswith(listing.NOT_OTLP))
+        if len(notes) <= most:
+            return notes
+        return [*notes[:most], f"Skipped or cut short: {len(notes) - most} more."]
 
 
 class Attempts:

@@ -60,7 +60,7 @@ class Files:
     def _skips(self, path: Path) -> bool:
         if path not in self._skipped and listing.is_unrelated(path):
             self._skipped.add(path)
-            self._note(f"{path} was skipped: it is not OTLP data.")
+            self._note(f"{path} {listing.NOT_OTLP}")
         return path in self._skipped
 
     def _owner(self, path: Path) -> tuple[str, str] | None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from torch_otel.report.errors import MALFORMED, InputError
+from torch_otel.report.errors import MALFORMED
 from torch_otel.report.load import documents, export_lines, otlp
 from torch_otel.report.load.attempts import Attempts
 from torch_otel.report.load.files import Files
@@ -41,21 +40,22 @@ class GrowingFiles(Files):
                 return False
             file.seek(position)
             while (line := file.readline(documents.MOST_CHARACTERS)).endswith(b"\n"):
-                if not self._add(line):
+                if not self._add(line, path):
                     # On a network file system, a line's end may arrive before its middle.
                     if self._bad_line_at.get(path) != position:
                         self._bad_line_at[path] = position
                         break
                     self._note(f"{path} has lines that can't be read, and they are left out.")
-                position += len(line)
-        self._read_up_to[path] = position
+                self._read_up_to[path] = position = position + len(line)
         return True
 
-    def _add(self, line: bytes) -> bool:
-        with contextlib.suppress(InputError, *MALFORMED):
-            text = line.decode()
-            if (spans := export_lines.decode(text)) is None:
-                spans = list(otlp.spans(json.loads(text))) if text.strip() else []
-            self._runs.add_all(spans, "")
-            return True
-        return False
+    def _add(self, line: bytes, path: Path) -> bool:
+        """False if it isn't JSON. Raises `InputError` for JSON that isn't what it should be."""
+        try:
+            spans: Iterable[otlp.Span] | None = export_lines.decode(text := line.decode())
+            if spans is None:
+                spans = otlp.spans(json.loads(text) if text.strip() else {})
+        except MALFORMED:
+            return False
+        self._runs.add_all(spans, str(path))
+        return True

@@ -14,8 +14,9 @@ from torch_otel.report.load import lines
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson)(\.\d+)?(\.gz)?$", re.IGNORECASE)
 _OWN_TRACES = re.compile(r"rank\d+\..*\.traces\.")
 _OWN_METRICS = re.compile(r"\.metrics\.\d+\.jsonl")
-_OTLP_KEY = re.compile(r'"resource(Spans|Metrics|Logs|Profiles)"')
+_OTLP_KEY = re.compile(r'"resource(Spans|Metrics|Logs|Profiles)"\s*:')
 _HEAD_CHARACTERS = 2**16
+NOT_OTLP = "was skipped: it is not OTLP data."
 
 
 def data_files(folders: list[Path], on_problem: Callable[[str], object]) -> list[Path]:
@@ -43,7 +44,7 @@ def is_unrelated(path: Path) -> bool:
                 return False
             if len(head) >= _HEAD_CHARACTERS:
                 break
-    return not '{"resourceSpans"'.startswith(head)
+    return not '{"resourceSpans":'.startswith(head)
 
 
 def _walk(folders: list[Path], on_problem: Callable[[str], object]) -> Iterator[Path]:
@@ -58,4 +59,7 @@ def _walk(folders: list[Path], on_problem: Callable[[str], object]) -> Iterator[
                 continue
             visited.add(real)
             children.sort()
-            yield from (Path(parent, name) for name in names)
+            for path in (Path(parent, name) for name in names):
+                if path.is_symlink() and not os.path.exists(path):
+                    on_problem(f"{path} was skipped: it is a link that leads nowhere.")
+                yield path

@@ -43,6 +43,8 @@ class Span(msgspec.Struct, gc=False):
 
 
 ERROR_CODES = (2, "2", "STATUS_CODE_ERROR")
+_FROM_CLOCKS = (names.HISTORY, names.RUN_TIME, names.RUN_DURATION)
+"""We never write NaN or infinity for these, and taking one for 0 would change the verdict."""
 _SIGNALS = {"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"}
 
 
@@ -85,21 +87,25 @@ def attributes(holder: Any) -> dict[str, Any]:
 def attribute(pair: dict[str, Any]) -> tuple[str, Any]:
     name = pair["key"]
     try:
-        value = _value_of(pair.get("value") or {})
+        value = _value_of(pair.get("value") or {}, name)
     except (TypeError, ValueError, OverflowError):
         raise ValueError(f"{name} is {repr(pair['value'])[:60]}, not a number") from None
     return name, value_types.typed(name, value)
 
 
-def _value_of(value: dict[str, Any]) -> Any:
+def _value_of(value: dict[str, Any], name: str) -> Any:
     if "doubleValue" in value:
         number = float(value["doubleValue"])
-        return number if math.isfinite(number) else 0.0
+        if math.isfinite(number):
+            return number
+        if name.startswith(_FROM_CLOCKS):
+            raise ValueError
+        return 0.0
     if "intValue" in value:
         whole = value["intValue"]
         return whole if type(whole) is float else int(whole)  # 1.5 must not pass for 1
     if "stringValue" in value:
         return value["stringValue"]
     if "arrayValue" in value:
-        return list(map(_value_of, value["arrayValue"].get("values") or ()))
+        return [_value_of(each, name) for each in value["arrayValue"].get("values") or ()]
     return value.get("boolValue")

@@ -265,6 +265,10 @@ class Run:
         self.pipelines: set[tuple[str, str | None]] = set()
         self.seen: set[int] = set()
         """A hash of each span's ids, so that a duplicate counts once."""
+        self.is_trimmed = False
+        """Whether its earlier steps have been dropped, as `watch` does."""
+        self.earlier_waits: dict[str, float] = defaultdict(float)
+        """By part of the budget, the ranks' seconds of waiting in those steps."""
 
     @property
     def is_a_job(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -96,7 +97,7 @@ class Reader:
 
 
 def _existing(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # `Path`'s own raises for an unknown user
     try:
         if source and path.exists():
             return path

@@ -27,7 +27,14 @@ def summarize(baseline: Side, candidate: Side) -> Json:
         findings, bottlenecks, _ = summary.diagnose(side.analysis, side.loaded)
         said = [each.summary for each in findings] + [each.summary for each in bottlenecks]
         found[name]["diagnosis"] = said
-    return {"verdict": _verdict(found), **found}
+    failed = "The candidate did not end well, so these are its steps until then. "
+    return {"verdict": failed * found["candidate"]["failed"] + _verdict(found), **found}
+
+
+def is_too_noisy(found: Json) -> bool:
+    """Whether the interval takes in both no change and a large one."""
+    changed = found["regressed"] or found["improved"]
+    return not changed and max(map(abs, found["interval"])) > _WIDEST_FOR_NO_CHANGE
 
 
 def render_text(found: Json, terminal: Console | None = None) -> str:
@@ -61,8 +68,7 @@ def _verdict(found: Json) -> str:
         return f"The runs are too short to tell. The candidate took {size}."
     interval = "95% interval {:+.1%} to {:+.1%}".format(*found["interval"])
     if not (found["regressed"] or found["improved"]):
-        is_narrow = max(map(abs, found["interval"])) <= _WIDEST_FOR_NO_CHANGE
-        lead = "No change shows" if is_narrow else "The runs are too noisy to tell"
+        lead = "The runs are too noisy to tell" if is_too_noisy(found) else "No change shows"
         return f"{lead}: {change:+.1%} in time per {per} ({interval})."
     part = found["cause"] or found["gained_in"]
     mainly = f", mainly in {part}" if part else ""

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis, endings, spread, throughput
+from torch_otel.report.load import recent
 from torch_otel.report.load.attempts import Loaded
 from torch_otel.report.render import blocks, prose, summary
 from torch_otel.report.render.blocks import text
@@ -38,20 +39,35 @@ class View:
     """The job as of one read."""
 
     def __init__(self, loaded: Loaded) -> None:
-        run, analysis = loaded.run, Analysis(loaded.run)
+        """It trims the run to its recent steps."""
+        run, dropped = loaded.run, recent.trim(loaded.run)
+        analysis = Analysis(run)
+        for part, seconds in analysis.waits_in(dropped).seconds.items():
+            run.earlier_waits[part] += seconds
         self.report = summary.headline(analysis, loaded)
         self.has_ended = not run.missing_ranks and all(r.has_ended for r in run.ranks.values())
         self.states = _states(analysis, self.report["findings"])
         self.step_seconds = _recent_step(analysis)
         self._items = throughput.items_per_step(run, analysis.layout.replicas())
-        self.verdict = self.report["verdict"].replace(verdict.STILL_RUNNING, "").strip()
+
+    def _is_quiet(self, quiet_s: float) -> bool:
+        usual = max(_QUIET_S, _QUIET_STEPS * (self.step_seconds or 0))
+        return not self.has_ended and quiet_s > usual
+
+    def _verdict(self, quiet_s: float) -> str:
+        said: str = self.report["verdict"]
+        return said if self._is_quiet(quiet_s) else said.replace(verdict.STILL_RUNNING, "").strip()
+
+    def _states_after(self, quiet_s: float) -> list[str]:
+        quiet = self._is_quiet(quiet_s)
+        return ["?" if quiet and state in ".+" else state for state in self.states]
 
     def status(self, quiet_s: float) -> str:
         """`quiet_s` is the time since anything was heard of the job."""
-        said = [f"step {self.report['steps']}"]
-        quiet = quiet_s > max(_QUIET_S, _QUIET_STEPS * (self.step_seconds or 0))
-        if self.has_ended or quiet:
-            said.append("ended" if self.has_ended else f"no news for {words.duration(quiet_s)}")
+        said = [f"step {self.report['steps']}", *["ended"] * self.has_ended]
+        if self._is_quiet(quiet_s):
+            # In tens of seconds, or a pipe would get a new line at every look.
+            return f"{said[0]}, no news for {words.duration(quiet_s // 10 * 10)}"
         if seconds := self.step_seconds:
             said.append(f"{1 / seconds:,.2f} steps/s ({words.seconds(seconds)})")
             units = [unit for unit in ("tokens", "samples") if unit in self._items]
@@ -64,14 +80,14 @@ class View:
         if budget := self.report["budget"]:
             parts.append(", ".join(f"{p} {s:.0%}" for p, s in prose.budget_shares(budget).items()))
         ranks = defaultdict(list)
-        for rank, state in enumerate(self.states):
+        for rank, state in enumerate(self._states_after(quiet_s)):
             ranks[state].append(rank)
         parts.append(
             "; ".join(
                 f"{_STATES[s][0]}: {words.rank_list(ranks[s])}" for s in _STATES if s in ranks
             )
         )
-        return words.printable(" | ".join([*parts, self.verdict]))
+        return words.printable(" | ".join([*parts, self._verdict(quiet_s)]))
 
     def screen(self, quiet_s: float, width: int) -> Iterator[Text]:
         report = self.report
@@ -81,7 +97,7 @@ class View:
             *_wrapped(words.sentence(self.status(quiet_s)), width, 1),
             Text(),
         )
-        yield from _wrapped(self.verdict, width, _MOST_VERDICT_LINES, "bold")
+        yield from _wrapped(self._verdict(quiet_s), width, _MOST_VERDICT_LINES, "bold")
         for entry in prose.entries(report)[:1]:
             yield from _wrapped(f"Next: {entry['advice']}", width, 2)
         if budget := report["budget"]:
@@ -92,22 +108,20 @@ class View:
                 ),
             )
             yield from blocks.bars(dict(list(prose.budget_shares(budget).items())[:_MOST_PARTS]))
-        yield from (Text(), *self._map(width))
+        yield from (Text(), *_map(self._states_after(quiet_s), width))
 
-    def _map(self, width: int) -> Iterator[Text]:
-        across = max(min(_CELLS_A_ROW, (width - 8) // 9 * 8), 8)
-        each, order = -(-len(self.states) // (across * _MOST_ROWS)), list(_STATES)
-        cells = [
-            min(self.states[n : n + each], key=order.index)
-            for n in range(0, len(self.states), each)
-        ]
-        legend = "  ".join(f"{state} {_STATES[state][0]}" for state in _STATES if state in cells)
-        yield from _wrapped(f"Ranks{f', {each} a cell' if each > 1 else ''}:  {legend}", width, 2)
-        for first in range(0, len(cells), across):
-            row = text(f"{first * each:>6} ", "dim")
-            for place, state in enumerate(cells[first : first + across]):
-                row.append(" " * (place % 8 == 0) + state, _STATES[state][1])
-            yield row
+
+def _map(states: list[str], width: int) -> Iterator[Text]:
+    across = max(min(_CELLS_A_ROW, (width - 8) // 9 * 8), 8)
+    each, order = -(-len(states) // (across * _MOST_ROWS)), list(_STATES)
+    cells = [min(states[n : n + each], key=order.index) for n in range(0, len(states), each)]
+    legend = "  ".join(f"{state} {_STATES[state][0]}" for state in _STATES if state in cells)
+    yield from _wrapped(f"Ranks{f', {each} a cell' if each > 1 else ''}:  {legend}", width, 2)
+    for first in range(0, len(cells), across):
+        row = text(f"{first * each:>6} ", "dim")
+        for place, state in enumerate(cells[first : first + across]):
+            row.append(" " * (place % 8 == 0) + state, _STATES[state][1])
+        yield row
 
 
 def _states(analysis: Analysis, findings: list[summary.Json]) -> list[str]:

@@ -114,11 +114,14 @@ def _call(span: Span, index: int) -> Hashable:
 
 
 def _critical_path(analysis: Analysis) -> Iterator[Slice]:
+    reached: dict[int, int] = {}
     for lanes, stretches in analysis.critical_paths():
-        for rank, part, start, end in stretches:
+        for rank, part, start, end in sorted(stretches, key=lambda stretch: stretch[2]):
             name = part.kind if isinstance(part, Compute) else part.operation
             first, last = (lanes[rank].start + round(each * 1e9) for each in (start, end))
+            first = max(first, reached.get(rank, first))  # a replayed step may overrun the real one
             if last - first >= _SHORTEST_NS:
+                reached[rank] = last
                 track = _CRITICAL, "critical path"
                 yield Slice(
                     rank,

@@ -21,7 +21,13 @@ def render(report: Json, terminal: Console | None = None, *, whole: bool = False
     """One screen, or with `whole` everything. Without a terminal it is plain and of any width."""
     width = terminal.width if terminal else None
     parts = [*_lead(report, whole=whole), *_figures(report, width, whole=whole)]
+    if terminal and _rows(parts, terminal.width) >= terminal.height:
+        parts += Text(), text(report["verdict"], "bold")  # the first has scrolled away
     return blocks.join(parts, terminal)
+
+
+def _rows(parts: list[Block], width: int) -> int:
+    return sum(max(-(-len(line) // width), 1) for line in blocks.join(parts, None).splitlines())
 
 
 def render_first_finding(report: Json) -> str:

@@ -166,9 +166,7 @@ class Delay:
             ]
         in_full = self.excess / median(each.period for each in self.late) * self._late_part
         if share < thresholds.HIDDEN_SHARE * in_full:
-            lines.append(
-                "Most of its delay hides behind something slower, so fixing it alone wins little."
-            )
+            lines.append("Other delays overlap most of this one, so fixing it alone wins little.")
             if len(all_slow) > merged and (together := self._gain(all_slow)):
                 lines.append(
                     f"Fixing {words.rank_list(all_slow)} together would win {together:.0%}."

@@ -41,7 +41,9 @@ def first_to_raise(analysis: Analysis, exits: dict[int, Span]) -> Finding:
     )
     if "\nOriginal Traceback" in message:
         summary += f" {words.first_line(message.splitlines()[-1])}"
-    failure = finding(analysis, ranks, "exception", summary, "Read the traceback below.")
+    failure = finding(
+        analysis, ranks, "exception", summary, "Start from its traceback, which the report has."
+    )
     failure.step, failure.details = step(first), {"error_type": error_type(span)}
     if span.stack:  # a loader's worker has its own traceback in the message
         failure.stacks[str(first)] = f"{span.stack}{error_type(span)}: {message}"

@@ -118,6 +118,8 @@ LOPSIDED_PLAN = 1.2
 
 # When two runs differ
 
+LONGEST_WARM_UP = 10
+"""A job that still compiles after this many steps is recompiling, and that counts."""
 COMPARED_STEPS = 6
 """With fewer steps after warm-up, their spread says nothing of the error."""
 STRETCHES = 8

@@ -26,14 +26,19 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
             f"after {analysis.steps} steps. No rank is at fault."
         )
     if run.world_size > 1 and (unseen := _unmeasured(analysis)):
-        ended = f"The job ended with status {loaded.status}. " if loaded.status else ""
-        return f"{ended}No hang, mismatch or failure shows, but a straggler can't be ruled out: {unseen}."
+        return f"{_ended(loaded)}No hang, mismatch or failure shows, but a straggler can't be ruled out: {unseen}."
+    if run.missing_ranks:
+        return (
+            f"{_ended(loaded)}No fault shows on {words.rank_list(run.ranks)}, but one on "
+            f"{words.rank_list(run.missing_ranks)} can't be ruled out: there is no data from there."
+        )
     if loaded.status:
-        return f"The job ended with status {loaded.status}. No rank is at fault in the {analysis.steps} steps exported."
+        return f"{_ended(loaded)}No rank is at fault in the {analysis.steps} steps exported."
+    if run.is_trimmed:
+        running = f" {STILL_RUNNING}" if without_exit(run) else ""
+        return f"No rank is at fault in the last {len(analysis.by_step)} steps.{running}"
     if without_exit(run):
         return f"No rank is at fault in the {analysis.steps} steps exported so far. {STILL_RUNNING}"
-    if run.world_size > 1 and len(run.ranks) < 2:
-        return "No hang, mismatch or failure. There is no other rank's data to compare with."
     measured = [
         len(rows) >= thresholds.LEAST_STEPS_FOR_ALL_CLEAR for rows in analysis.rows.values()
     ]
@@ -42,6 +47,10 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     if analysis.layout.stages and not analysis.sound_replay:
         return "No hang, mismatch or failure, and no slow replica. The stages can't be compared without a sound replay."
     return HEALTHY
+
+
+def _ended(loaded: Loaded) -> str:
+    return f"The job ended with status {loaded.status}. " if loaded.status else ""
 
 
 def _unmeasured(analysis: Analysis) -> str | None:
@@ -55,11 +64,11 @@ def _unmeasured(analysis: Analysis) -> str | None:
 
 
 def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
-    run, lines = loaded.run, loaded.notes[:8]
-    if len(loaded.notes) > len(lines):
-        lines.append(f"{len(loaded.notes) - len(lines)} more files were skipped or are cut short.")
+    run, lines = loaded.run, loaded.first_notes(8)
     if missing := run.missing_ranks:
         lines.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
+        if analysis.steps:
+            lines.append("The budget counts waiting for a rank with no data as communication.")
     if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and not standing_stall(r)}:
         reasons = {stall.span.attributes.get(names.STALL_REASON) for stall in resumed.values()}
         named = ", ".join(sorted(str(reason) for reason in reasons if reason))
