@@ -26,7 +26,10 @@ def test_only_one_module_reads_another_objects_private_parts():
     for path in (ROOT / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             name = None
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+                "self",
+                "super()",
+            ):
                 name = node.attr
             elif isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("attr"):
                 name = str(getattr(node.args[1], "value", ""))

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.launching import Job
 
-SEEDS = os.environ.get("TORCH_OTEL_SEEDS", "1-8").split("-")
+SEEDS = os.environ.get("TORCH_OTEL_SEEDS", "1-12").split("-")
 
 
 def run(job, tap):

@@ -29,7 +29,7 @@ def test_a_step_runs_from_its_data_wait_to_its_optimizers_end():
 
 def test_every_record_is_immutable_and_work_names_its_thread():
     rig = Rig().make("main").train().on("saver").save(1).all_reduce()
-    assert all(isinstance(record, tuple) for record in rig.recorder.inbox)
+    assert all(record.__struct_config__.frozen for record in rig.recorder.inbox)
     work = (records.Issued, records.Began, records.Spent, records.StepEnded)
     threads = [record.thread.name for record in rig.recorder.inbox if type(record) in work]
     assert threads == ["main"] * 5 + ["saver"] * 2

@@ -83,7 +83,7 @@ def test_the_text_opens_with_the_training_share_and_shows_the_line(trials):
     text = command("report", "--run", "slow_disk", trials.out).stdout
     assert "% of this run was training. Checkpoints took " in text.splitlines()[0]
     assert "in save: torch.save(t.model.state_dict(), Disk())" in text
-    assert "\nGoodput: " in text
+    assert ". Goodput: " in text
 
 
 def test_the_metric_has_the_same_seconds(trials):

@@ -190,7 +190,7 @@ def test_other_ranks_wait_for_the_plan_and_steps_hold_the_all_to_alls(launched):
 def test_the_report_shows_the_plan(launched):
     plan = report(launched.out)["torchrec"]
     assert all(rank["estimated"] < rank["used"] < rank["capacity"] for rank in plan["ranks"])
-    text = command("report", launched.out, "--html", launched.folder / "page.html").stdout
+    text = command("report", "--all", launched.out, "--html", launched.folder / "page.html").stdout
     for shown in (text, (launched.folder / "page.html").read_text()):
         for part in (
             "t_f3",

@@ -84,7 +84,7 @@ class Delay:
             words.seconds(median(row.own[index] for row in rows))
             for rows in (self._own, self._peers)
         )
-        lines = {each.rank: line for each in (self, *alike) if (line := each._line(all_slow))}
+        lines = {each.rank: line for each in (self, *alike) if (line := each.line(all_slow))}
         usual_line = next((line for line, _ in Counter(lines.values()).most_common(1)), None)
         subject, worst, advice = "is a straggler: it loses", "It", _ADVICE[self.cause]
         if alike:
@@ -122,7 +122,7 @@ class Delay:
             where={str(rank): lines[rank] for rank in sorted(lines)} or None,
         )
 
-    def _line(self, all_slow: set[int]) -> places.Place | None:
+    def line(self, all_slow: set[int]) -> places.Place | None:
         peers = [rank for rank in self.late[0].members if rank not in all_slow]
         least = thresholds.PLACE_SHARE * self.cost / sum(each.period for each in self._compared)
         run, sample = self._analysis.run, peers[: thresholds.MOST_PEERS]
