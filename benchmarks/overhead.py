@@ -13,7 +13,7 @@ import venv
 from pathlib import Path
 
 from benchmarks.rivals import deep_fsdp, traceml
-from benchmarks.step_time import step_time
+from benchmarks.step_time import step_time, step_time_floor
 from tests.support.launching import ROOT, environment, eventually, free_port
 from tests.support.stack import Stack
 
@@ -194,7 +194,7 @@ def module(name, *arguments):
     return [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
 
 
-PARTS = [collectives, lean, steps, world_size, step_time, deep_fsdp, traceml]
+PARTS = [collectives, lean, steps, world_size, step_time, step_time_floor, deep_fsdp, traceml]
 PARTS += [memory, exit_delay, start_up, wait_counter]
 
 if __name__ == "__main__":

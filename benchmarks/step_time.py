@@ -68,12 +68,16 @@ def one_launch(kinds):
     return dict(zip(kinds, map(statistics.fmean, zip(*turns, strict=True)), strict=True))
 
 
-def step_time():
-    orders = [("bare", "instrumented"), ("instrumented", "bare")] * (LAUNCHES // 2)
+def step_time(kind="instrumented"):
+    orders = [("bare", kind), (kind, "bare")] * (LAUNCHES // 2)
     launches = [one_launch(kinds) for kinds in orders]
-    changes = [times["instrumented"] / times["bare"] - 1 for times in launches]
+    changes = [times[kind] / times["bare"] - 1 for times in launches]
     margin = STUDENTS_T * statistics.stdev(changes) / math.sqrt(LAUNCHES)
     print(
-        f"Step time of {statistics.fmean(times['bare'] for times in launches) * 1e3:.0f} ms: "
+        f"Step time of {statistics.fmean(times['bare'] for times in launches) * 1e3:.0f} ms, {kind}: "
         f"{statistics.fmean(changes):+.2%} +- {margin:.2%} (95%, {LAUNCHES} launches)"
     )
+
+
+def step_time_floor():
+    step_time("floor")
