@@ -22,7 +22,8 @@ def soak(loop):
         f"| {(sizes[-1] - sizes[0]) / 1e6:+.1f} MB |",
         flush=True,
     )
-    print(loop, [round(size / 1e6) for size in sizes], file=sys.stderr)
+    print(loop, "MB", [round(size / 1e6) for size in sizes], file=sys.stderr)
+    print(loop, "CPU", [round(cost / costs[0], 2) for cost in costs], file=sys.stderr)
 
 
 if __name__ == "__main__":
