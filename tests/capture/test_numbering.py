@@ -155,3 +155,53 @@ def test_a_takeover_waits_until_the_step_that_is_closing_has_been_counted(monkey
     rig.on("side").make("probe").train(optimizer="probe", reduces=False)
     main.join()
     assert (rig.threads.numbering.thread.name, rig.threads.numbering.number) == ("main", 0)
+
+
+def short_lived_models(rig):
+    """A thread's work, which pauses wherever another thread could run."""
+    for number in itertools.count():
+        yield rig.make(model := f"side {number}")
+        for _ in range(2):
+            with rig.phase("backward", 0.001):
+                yield
+            yield rig.update(model, 0.001)
+        yield rig.loop.optimizer_gone(model)
+
+
+def ddp_steps(rig, first_wait):
+    for wait in (first_wait, 0.01, 0.01):
+        with rig.phase("forward", 0.03):
+            yield
+        yield
+        with rig.phase("backward", 0.05):
+            call = rig.issue()
+            yield rig.spend(wait)
+            rig.communication.completed(call)
+            yield
+        yield
+        yield rig.update()
+
+
+@pytest.mark.parametrize("first_wait", [0.01, 10])
+@pytest.mark.parametrize("world_size", [1, 2])
+@given(turns=st.lists(st.integers(0, 9), min_size=18, max_size=18))
+def test_however_a_second_trainer_interleaves_each_call_is_in_its_step(
+    world_size, first_wait, turns
+):
+    rig = Rig(world_size).make("main")
+    side, main = short_lived_models(rig), ddp_steps(rig, first_wait)
+    for count in turns:
+        rig.on("side")
+        list(itertools.islice(side, count))
+        rig.on("main").turn()
+        next(main)
+    assert rig.finish().column("step") == [0, 1, 2]
+    calls = [call.attributes for call in rig.spans("all_reduce")]
+    assert [call.get("pytorch.step.number") for call in calls] == [0, 1, 2]
+    assert len(rig.spans("forward")) == len(rig.spans("backward")) == 3
+
+
+def test_a_thread_that_takes_over_keeps_what_it_did_during_the_withdrawn_steps():
+    rig = Rig().make("main", "side").on("side").train(1, "side", reduces=False)
+    rig.on("trainer").backward(reduces=True).on("side").train(2, "side", reduces=False)
+    assert rig.on("trainer").update().train(2).finish().anchors() == {0: 1, 1: 2, 2: 3}

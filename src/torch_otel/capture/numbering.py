@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Hashable
@@ -37,7 +38,8 @@ class Candidate:
     communicates: bool = False
     in_declared_step: bool = False
     has_yielded: bool = False
-    trained_at: float = 0.0
+    idle_since: float = math.inf
+    """Infinite during a phase, which may spend long compiling or waiting for a peer."""
 
     @property
     def precedence(self) -> tuple[bool, bool, bool]:
@@ -197,7 +199,9 @@ class Numbering:
     def _hands_over(self, driver: Candidate, candidate: Candidate) -> bool:
         """The driver's model is gone, or both belong to a pool that takes turns at declared steps."""
         if self._counted and self._counted.isdisjoint(self._alive):
-            return candidate.declares >= driver.declares
+            # One that outranks the driver starts over, just as if the model were still there.
+            outranks = candidate.precedence > driver.precedence
+            return candidate.declares >= driver.declares and not outranks
         return candidate.declares and not (driver.in_declared_step or driver.thread.is_main)
 
     def _was_only_a_trial(self, driver: Candidate, candidate: Candidate) -> bool:
@@ -206,7 +210,7 @@ class Numbering:
         if outranks or driver.has_yielded or driver.in_declared_step or self.number > 1:
             return False
         had_no_optimizer = self.last is not None and not self._counted
-        return had_no_optimizer or candidate.trained_at - driver.trained_at > _IDLE_S
+        return had_no_optimizer or self._recorder.clock.now() - driver.idle_since > _IDLE_S
 
     def _was_warm_up(self, iteration: Iteration) -> bool:
         """Whether this is the first step to communicate, and those before it trained another model."""

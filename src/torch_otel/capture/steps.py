@@ -7,6 +7,7 @@ optimizer, or in a loop that has none, with its backward pass.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -212,7 +213,7 @@ class StepMachine:
     def leave(self, phase: Began, error: BaseException | None = None) -> None:
         if phase is not self.phases.current:
             return
-        now = self._mark_bound(phase.name)
+        now = self._candidate.idle_since = self._mark_bound(phase.name)
         self.phases.end(phase, now, error)
         if self.optimizer_depth:
             self.enter("optimizer")  # its closure has returned
@@ -236,7 +237,7 @@ class StepMachine:
         if run is None:
             return
         if run.in_step:
-            now = self.phases.free_since = self._mark_bound()
+            now = self.phases.free_since = self._candidate.idle_since = self._mark_bound()
             if run.trains and error is None and self.phases.current is None:
                 self._end_pass(now)
         elif not run.trains and self._recorder.awake:
@@ -372,13 +373,12 @@ class StepMachine:
     # Transitions
 
     def _start_training(self, phase: str = "") -> float:
-        self._trains = True
+        self._trains, self._candidate.idle_since = True, math.inf
         if not self._recorder.awake:
             self._recorder.wake()
         if self._numbering.thread is not self.thread:
             self._numbering.claim(self._candidate)
-        now = self._candidate.trained_at = self._mark_bound(phase)
-        return now
+        return self._mark_bound(phase)
 
     def _mark_bound(self, phase: str = "") -> float:
         # An optimizer may have a stream of its own, which the next forward pass won't be on.
@@ -564,7 +564,7 @@ class StepMachine:
             self._end_epoch_if_spent(loader)
         self.open, self.state, self._passes_over_batch = OpenStep(), State.BETWEEN, 0
         self._floor = self.phases.free_since = now
-        self._candidate.in_declared_step = False
+        self._candidate.in_declared_step, self._candidate.idle_since = False, now
         self._marks_missed = self._device.missed if self.drives else -1
 
 

@@ -93,8 +93,13 @@ class Timeline:
         return False
 
     def withdraw(self) -> None:
+        """What other threads did meanwhile may belong to the step of the one that takes over."""
+        others: list[Work] = []
         for step in self.held:
-            self.outside += [work for work in step.work if work.kind in SHOWN_ANYWHERE]
+            own = [work for work in step.work if work.thread is step.thread]
+            self.outside += [work for work in own if work.kind in SHOWN_ANYWHERE]
+            others += [work for work in step.work if work.thread is not step.thread]
+        self.open[:0] = others
         self.held.clear()
         self.last = None
 
