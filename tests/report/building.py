@@ -146,9 +146,9 @@ class Builder:
         self.now[rank] += 61
         return self
 
-    def exit(self, rank, error_type=None, *, code=None):
+    def exit(self, rank, error_type=None, *, code=None, message="planted"):
         """The rank's own exit, or with `code` its launcher's word of it."""
-        found, error = self._placement(rank), error_type and "planted"
+        found, error = self._placement(rank), error_type and message
         if error_type:
             found[names.ERROR_TYPE] = error_type
             self.span(names.lane(rank), rank, {names.STEP_NUMBER: self.numbers[rank]}, error=error)

@@ -99,3 +99,11 @@ def test_growth_explains_a_sigkill_only_if_the_limit_was_near(limit, pattern):
     }
     built.train(30).span(names.RANK_EXIT, 1, {names.EXIT_CODE: -9}, error="exit code -9")
     assert built.findings()[0].pattern == pattern
+
+
+@pytest.mark.parametrize("how", ["is killed by signal: Killed.", "exited unexpectedly"])
+def test_a_workers_death_is_its_ranks_own_though_it_surfaces_in_a_collective(how):
+    died = f"DataLoader worker (pid 7) {how}"
+    job = Builder(2).train(5).call(1, 6, error=died).exit(1, "RuntimeError", message=died)
+    (finding,) = job.call(0, 6, error="Connection closed").exit(0, "RuntimeError").findings()
+    assert (finding.ranks, finding.pattern) == ([1], "loader_worker")

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.report.building import SIDE_THREAD, Builder
@@ -77,3 +79,50 @@ def test_at_ctrl_c_only_a_long_wait_is_a_hang(seconds, found):
     job = Builder(2).train(5).call(0, 6, seconds=seconds, error="Connection closed")
     job.exit(0, "KeyboardInterrupt").exit(1, "KeyboardInterrupt")
     assert job.verdicts() == [("hang", [1], "not_arrived")] * found
+
+
+def stall_on_device(job, rank, arrived, *calls):
+    job.stall(rank, arrived)
+    found = job.spans[-1].attributes
+    groups = map(json.loads, found[names.STALL_GROUPS])
+    found[names.STALL_GROUPS] = [json.dumps({**g, "arrived": g["issued"]}) for g in groups]
+    usual = {"operation": "all_reduce", "size": 4, "dtype": "float32", "device": True}
+    found[names.STALL_IN_FLIGHT] = [json.dumps(usual | call) for call in calls]
+    found[names.STALL_DEVICE] = "waiting" if calls else "idle"
+
+
+def go_on_and_abort(job, rank):
+    job.span("optimizer", rank, {names.STEP_NUMBER: 5})
+    job.exit(rank, code=-6)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [{"group": "0", "sequence": 6}, {"operation": "recv", "group": "0", "sequence": 1, "peer": 1}],
+    ids=["collective", "transfer"],
+)
+def test_a_waiter_whose_stream_the_abort_freed_did_not_go_on(call):
+    job = Builder(2).train(5)
+    stall_on_device(job, 0, {"0": 6}, call)
+    stall_on_device(job, 1, {"0": 5})
+    go_on_and_abort(job, 0)
+    assert job.verdicts() == [("hang", [1], "not_arrived")]
+    assert "then went on" not in str(job.report()["notes"])
+
+
+def test_nor_did_one_that_waited_for_such_a_waiter():
+    job = Builder(3).train(5)
+    stall_on_device(job, 0, {"0": 5}, {"operation": "recv", "group": "0", "sequence": 1, "peer": 1})
+    stall_on_device(job, 1, {"0": 5}, {"operation": "recv", "group": "0", "sequence": 1, "peer": 2})
+    stall_on_device(job, 2, {"0": 5})
+    go_on_and_abort(job, 0)
+    go_on_and_abort(job, 1)
+    assert job.verdicts() == [("hang", [2], "not_arrived")]
+
+
+def test_a_waiter_whose_peer_did_arrive_is_blamed_for_its_own_abort():
+    job = Builder(2).train(5)
+    stall_on_device(job, 0, {"0": 6}, {"group": "0", "sequence": 6})
+    stall_on_device(job, 1, {"0": 7}, {"group": "0", "sequence": 7})
+    go_on_and_abort(job, 0)
+    assert job.verdicts() == [("failure", [0], "killed")]

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
 from torch_otel.model import names
 from torch_otel.report.load.otlp import Span
-from torch_otel.report.load.run import Rank, Run, Stall
+from torch_otel.report.load.run import TRANSFERS, Rank, Run, Stall, Waiting
+
+WORKER_DIED = re.compile(
+    r"DataLoader worker \(pid.*?\) (is killed by signal: \w+( fault| error)?|exited unexpectedly)"
+)
+"""Torch raises this from a signal handler, so it can surface anywhere, even inside a collective."""
 
 
 def standing_stall(rank: Rank) -> Stall | None:
@@ -14,6 +21,36 @@ def standing_stall(rank: Rank) -> Stall | None:
         return None
     finished = rank.exit and rank.exit.error is None and not (standing_error(rank) or rank.stop)
     return None if finished else stall
+
+
+def standing_stalls(run: Run) -> dict[int, Stall]:
+    """By rank, the stall that it never came out of.
+
+    Aborting a communicator frees the streams that waited for it, so their ranks seem to go on. They
+    didn't, if a peer that they waited for is still short of the call.
+    """
+    left = {number: rank.stall for number, rank in run.ranks.items() if rank.stall}
+    found = {number: stall for number, stall in left.items() if standing_stall(run.ranks[number])}
+    standing: dict[int, Stall] = {}
+    least_arrived: dict[str, int] = {}
+
+    def was_never_met(call: Waiting, stall: Stall) -> bool:
+        if call.operation not in TRANSFERS:
+            return least_arrived.get(call.group, call.sequence) < call.sequence
+        return call.peer in standing and standing[call.peer].span.start < stall.span.end
+
+    while found:  # each round follows the waits one rank further
+        standing |= found
+        for number, stall in found.items():
+            del left[number]
+            for group, arrived in stall.arrived.items():
+                least_arrived[group] = min(arrived, least_arrived.get(group, arrived))
+        found = {
+            number: stall
+            for number, stall in left.items()
+            if any(call.device and was_never_met(call, stall) for call in stall.in_flight)
+        }
+    return standing
 
 
 def standing_error(rank: Rank) -> Span | None:

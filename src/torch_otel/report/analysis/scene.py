@@ -8,9 +8,9 @@ from typing import Any
 
 from torch_otel.model import names
 from torch_otel.report.analysis import stacks, waits
-from torch_otel.report.analysis.endings import standing_error, standing_stall
+from torch_otel.report.analysis.endings import standing_error
 from torch_otel.report.analysis.places import Place
-from torch_otel.report.load.run import Rank, Run, Waiting
+from torch_otel.report.load.run import Rank, Run, Stall, Waiting
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,18 @@ Scene = dict[int, Standing]
 
 
 def of(run: Run) -> Scene:
-    waiting = waits.of(run, patience=0.0).waiting
+    stalls, waiting, _ = waits.of(run, patience=0.0)
     return {
-        number: _standing(rank, waiting.get(number) or _died_in(run, rank))
+        number: _standing(rank, stalls[number], waiting.get(number))
+        if number in stalls
+        else _standing(rank, None, waiting.get(number) or _died_in(run, rank))
         for number, rank in sorted(run.ranks.items())
     }
 
 
 def _died_in(run: Run, rank: Rank) -> Waiting | None:
     """The last call of a rank that was killed, if it had just issued one that its peers didn't."""
-    if rank.exit or rank.launchers_word is None or standing_stall(rank):
+    if rank.exit or rank.launchers_word is None:
         return None
     calls = list(map(json.loads, rank.launchers_word.attributes.get(names.LAST_CALLS) or ()))
     for call in calls:
@@ -55,8 +57,7 @@ def _died_in(run: Run, rank: Rank) -> Waiting | None:
     return None
 
 
-def _standing(rank: Rank, call: Waiting | None) -> Standing:
-    stall = standing_stall(rank)
+def _standing(rank: Rank, stall: Stall | None, call: Waiting | None) -> Standing:
     last_word = stall.span if stall else rank.exit or rank.launchers_word
     found = last_word.attributes if last_word else {}
     trail = json.loads(found.get(names.TRAIL, "{}"))

@@ -6,7 +6,7 @@ import functools
 from typing import NamedTuple
 
 from torch_otel.model import names
-from torch_otel.report.analysis.endings import standing_error, standing_stall, timed_out
+from torch_otel.report.analysis.endings import standing_error, standing_stalls, timed_out
 from torch_otel.report.load.run import TRANSFERS, Run, Stall, Waiting
 
 
@@ -23,7 +23,7 @@ class Waits(NamedTuple):
 
 def of(run: Run, patience: float) -> Waits:
     """A call whose connection broke counts as a wait if it had lasted `patience` seconds."""
-    stalls = {n: stall for n, rank in run.ranks.items() if (stall := standing_stall(rank))}
+    stalls = standing_stalls(run)
     held = _held(run, stalls, patience)
     waiting = {rank: calls[0] for rank, calls in held.items()}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch_otel.model import names
 from torch_otel.report.analysis import Analysis
-from torch_otel.report.analysis.endings import standing_error
+from torch_otel.report.analysis.endings import WORKER_DIED, standing_error
 from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.run import Rank
 from torch_otel.report.rules import failures
@@ -24,6 +24,8 @@ def _raised_its_own(rank: Rank, exit_span: Span) -> bool:
         return False
     if rank.stop and rank.stop.at < exit_span.start:  # both times are from one host
         return False
+    if WORKER_DIED.search(exit_span.error):
+        return True
     call = standing_error(rank)
     rejected = call is not None and not call.attributes.get(names.SEQUENCE) and call.name != "recv"
     return call is None or rejected  # a call that the backend refused is the rank's own doing

@@ -5,13 +5,14 @@ from __future__ import annotations
 import signal
 
 from torch_otel.report.analysis import Analysis
-from torch_otel.report.analysis.endings import standing_error, standing_stall
+from torch_otel.report.analysis.endings import standing_error, standing_stalls
 from torch_otel.report.rules import failures
 from torch_otel.report.rules.finding import Finding, who
 
 
 def find(analysis: Analysis) -> list[Finding]:
     run = analysis.run
+    stalls = standing_stalls(run)
     ended = {
         number: rank.exit_code
         for number, rank in run.ranks.items()
@@ -19,9 +20,7 @@ def find(analysis: Analysis) -> list[Finding]:
         and rank.launchers_word
         and run.came_before_any_signal(rank.launchers_word.start)
         and not (
-            standing_error(rank)
-            or standing_stall(rank)
-            or (rank.exit and rank.exit.error is not None)
+            standing_error(rank) or number in stalls or (rank.exit and rank.exit.error is not None)
         )
     }
     if not ended:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
-from torch_otel.report.analysis.endings import standing_stall, without_exit
+from torch_otel.report.analysis.endings import standing_stalls, without_exit
 from torch_otel.report.load.attempts import Loaded
 from torch_otel.report.rules import thresholds
 
@@ -69,7 +69,8 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
         lines.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
         if analysis.steps:
             lines.append("The budget counts waiting for a rank with no data as communication.")
-    if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and not standing_stall(r)}:
+    standing = standing_stalls(run)
+    if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and n not in standing}:
         reasons = {stall.span.attributes.get(names.STALL_REASON) for stall in resumed.values()}
         named = ", ".join(sorted(str(reason) for reason in reasons if reason))
         why = f" ({named})" if named else ""

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import re
-
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
+from torch_otel.report.analysis.endings import WORKER_DIED
 from torch_otel.report.analysis.scene import Scene
 from torch_otel.report.rules.bottleneck import at
 from torch_otel.report.rules.finding import Finding
 from torch_otel.report.rules.patterns.explanation import Explanation, its_peers
-
-_DIED = re.compile(
-    r"DataLoader worker \(pid.*?\) (is killed by signal: \w+( fault| error)?|exited unexpectedly)"
-)
 
 
 def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation | None:
@@ -22,7 +17,7 @@ def explain(analysis: Analysis, finding: Finding, scene: Scene) -> Explanation |
     who, first = words.rank_list(finding.ranks), scene[finding.ranks[0]]
     end = analysis.run.ranks[finding.ranks[0]].exit
     error = (end.error or "") if end and finding.cause == "exception" else ""
-    if died := _DIED.search(error):
+    if died := WORKER_DIED.search(error):
         return Explanation(
             "loader_worker",
             finding.ranks,
