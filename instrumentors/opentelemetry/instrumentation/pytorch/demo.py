@@ -55,13 +55,14 @@ def hang(rank: int) -> None:
 
 
 def pipeline(rank: int) -> None:
-    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+    from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
 
     model = network(2)
     # It stands in for a large stage, and takes as long on a busy machine as on an idle one.
     model.register_forward_pre_hook(lambda _, inputs: time.sleep(0.1 * len(inputs[0]) / BATCH))
     stage = PipelineStage(model, rank, 2, torch.device("cpu"))
-    schedule = ScheduleGPipe(stage, n_microbatches=1, loss_fn=nn.functional.mse_loss)
+    # On torch 2.8, ScheduleGPipe refuses fewer microbatches than stages.
+    schedule = ScheduleLoopedBFS([stage], n_microbatches=1, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step, (features, target) in enumerate(loader(0), start=1):
         optimizer.zero_grad()
