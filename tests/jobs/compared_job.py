@@ -1,6 +1,7 @@
 """A DDP job to compare with itself, with `--extra` seconds a step planted in one `--part`."""
 
 import argparse
+import gc
 import io
 import random
 import time
@@ -60,6 +61,7 @@ model = nn.parallel.DistributedDataParallel(Model(), bucket_cap_mb=options.bucke
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 samples = torch.ones(options.steps * options.batch, 8)
 ends = []
+gc.collect()  # on some versions the imports leave a full collection due, which takes several steps
 for step, batch in enumerate(DataLoader(samples, options.batch, collate_fn=collate)):
     model(batch).backward()
     optimizer.step()

@@ -1,5 +1,6 @@
 """Two ranks train a pipeline under each schedule: pipeline_scenarios.py DEVICE [SCENARIO...]"""
 
+import os
 import sys
 import time
 
@@ -11,7 +12,10 @@ from torch.distributed import pipelining
 
 import torch_otel
 
-DEVICE = torch.device("cuda", 0) if sys.argv[1] == "cuda" else torch.device("cpu")
+DEVICE = torch.device("cpu")
+if sys.argv[1] == "cuda":
+    DEVICE = torch.device("cuda", int(os.environ["RANK"]))
+    torch.cuda.set_device(DEVICE)
 WIDTH, BATCH, MICROBATCHES, STEPS, LOSS_SECONDS = 8, 16, 4, 3, 0.01
 GROUPS = {}
 

@@ -130,10 +130,14 @@ class Program:
             lambda: dist.all_to_all_single(torch.ones(world + 1), torch.ones(world + 1), [1]),
             lambda: dist.group.WORLD.allreduce([torch.ones(1), torch.ones(2)]),
         ])  # fmt: skip
+        name = dist.group.WORLD.group_name
+        before = self.sequence_numbers()[name]
         try:
             bad()
         except (RuntimeError, ValueError) as error:
             self.note(type(error).__name__, str(error))
+        if self.counted_from is not None:  # torch 2.8 spends a number on some calls that it refuses
+            self.counted_from[name] += self.sequence_numbers()[name] - before
 
     def train(self):
         for batch in torch.utils.data.DataLoader(torch.rand(4, 3), 2, shuffle=True):

@@ -156,6 +156,7 @@ def restarted_workers(t):
         torch.ones(t.steps, 8),
         4,
         num_workers=1,
+        multiprocessing_context="fork",
         worker_init_fn=lambda _: time.sleep(start_up),
         persistent_workers=t.fixed,
     )

@@ -31,9 +31,10 @@ PR_SET_CHILD_SUBREAPER = 36
 
 def preload():
     """Returns the environment variables that the imports set."""
-    before = dict(os.environ)
+    before, path = dict(os.environ), list(sys.path)
     for name in PRELOADED:
         importlib.import_module(name)
+    sys.path[:] = path  # torch 2.8 adds a temporary folder
     assert not sys.modules["torch"].cuda.is_initialized()
     return {name: value for name, value in os.environ.items() if before.get(name) != value}
 
