@@ -214,6 +214,12 @@ def test_a_forked_child_has_none_of_the_parents_points_however_soon_it_collects(
     assert "child has False" in output
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="forks can't deadlock this way")
+def test_gloos_threads_make_no_new_thread_states_that_could_deadlock_a_fork(job):
+    (threads,) = job.ranks("thread_states_job.py", ranks=2).wait().results("threads")
+    assert 0 < len(threads) == len(set(threads))
+
+
 def test_torchs_warnings_name_the_same_lines_as_without_us(record, lone_world):
     def places():
         with warnings.catch_warnings(record=True) as caught:

@@ -6,7 +6,9 @@ Every rank draws the same program. A bare run skips only `instrument()` and `uni
 import hashlib
 import os
 import random
+import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -16,7 +18,7 @@ from scenarios import tell
 import torch_otel
 
 tap, first, last = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-ACTIONS, MOST_GROUPS = 60, 6
+ACTIONS, MOST_GROUPS, CHILD_S = 60, 6, 10
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 
@@ -41,6 +43,21 @@ def call(operation, group, root, tensor):
         return getattr(dist, operation)(*arguments, group=group, async_op=asynchronous)
 
     return issue, [tensor, other, *pieces]
+
+
+def status_of_child():
+    """None if it does not end."""
+    if not (child := os.fork()):
+        os._exit(sum(int(batch) for batch in torch.utils.data.DataLoader(range(5))))
+    deadline = time.monotonic() + CHILD_S
+    while time.monotonic() < deadline:
+        ended, status = os.waitpid(child, os.WNOHANG)
+        if ended:
+            return status
+        time.sleep(0.002)
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+    return None
 
 
 OPERATIONS = (
@@ -154,9 +171,11 @@ class Program:
             self.note(repr(error))
 
     def fork(self):
-        if not (child := os.fork()):
-            os._exit(sum(int(batch) for batch in torch.utils.data.DataLoader(range(5))))
-        self.note(os.waitpid(child, 0)[1])
+        status = status_of_child()
+        if status is None and sys.version_info < (3, 12):
+            status = status_of_child()  # torch's threads hit CPython's gh-112275 in a bare run too
+        assert status is not None, "the child is stuck"
+        self.note(status)
 
     def sequence_numbers(self):
         own = (group for group, members in self.groups if rank in members)

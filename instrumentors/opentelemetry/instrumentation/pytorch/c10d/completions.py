@@ -10,6 +10,8 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import sys
+import threading
 from time import monotonic, sleep
 from typing import Any
 
@@ -22,6 +24,19 @@ from torch_otel.probe import (
 )
 
 _EXIT_WAIT_S = 1.0
+_FORKS_CAN_DEADLOCK = sys.version_info < (3, 12)
+_this_thread = threading.local()
+
+
+def _keep_thread_state() -> None:
+    """Stops the backend's thread from making a new Python thread state for every callback.
+
+    Making one takes a lock, and a child that is forked meanwhile never starts (CPython's gh-112275).
+    A loader forks its workers right after an epoch's last all-reduce, which is when we are called.
+    """
+    if not hasattr(_this_thread, "is_kept"):
+        _this_thread.is_kept = True
+        ctypes.pythonapi.PyGILState_Ensure()  # never released; the GIL still is, when we return
 
 
 class Completions:
@@ -50,6 +65,8 @@ class Completions:
 
     @guarded
     def _completed(self, call: Issued, future: Any, relay: object) -> None:
+        if _FORKS_CAN_DEADLOCK:
+            _keep_thread_state()
         if self._relays.pop(id(call), None) is not None and future.done():
             self._read(call, future)
 
