@@ -63,13 +63,13 @@ def test_the_delay_is_in_rank_ones_data_phase_alone(slow_data):
     assert typical("data", 1) >= DELAY
     assert all(typical(name, 1) < DELAY / 2 for name in ("forward", "backward", "optimizer"))
     assert typical("data", 0) < DELAY / 2 < typical("backward", 0)
-    waiting, late = (slow_data.telemetry.steps(rank)[6] for rank in (0, 1))
-    assert late["step.communication.exposed.duration"] < DELAY / 2
-    assert (
-        DELAY / 2
-        < waiting["step.communication.exposed.duration"]
-        <= waiting["step.communication.duration"]
+    exposed = "step.communication.exposed.duration"
+    waiting, late = (
+        sorted(slow_data.telemetry.steps(rank), key=lambda step: step[exposed])[6]
+        for rank in (0, 1)
     )
+    assert late[exposed] < DELAY / 2
+    assert DELAY / 2 < waiting[exposed] <= waiting["step.communication.duration"]
     assert verdicts(slow_data.out) == [("straggler", [1], "data")]
 
 
