@@ -57,6 +57,7 @@ class Runtime:
         self._gc_began = 0.0
         self._announced = False
         sdk_internals.keep_off_global_random(self.patches)
+        sdk_internals.keep_grpc_out_of_forks(self.patches)
         sdk_internals.quiet_exporters(self.patches, otlp.RepeatFilter())
         self._begin(after_fork=False)
         files.file_under(lambda: self.recorder.identity)

@@ -22,14 +22,16 @@ from opentelemetry.metrics import Histogram
 from opentelemetry.sdk import version
 
 from torch_otel.capture import guard
-from torch_otel.capture.patches import Patches
+from torch_otel.capture.patches import Function, Patches
 from torch_otel.model.records import Attributes
+from torch_otel.process.fork_gate import gate
 
 _KNOWN_VERSIONS = tuple(f"1.{minor}." for minor in range(42, 47))
 _NO_SPAN = Context({"torch_otel": None})  # an empty one would be replaced by the current one
+_GRPC_EXPORTER = "opentelemetry.exporter.otlp.proto.grpc.exporter"
 _EXPORTER_MODULES = (
     "opentelemetry.exporter.otlp.common.http",
-    "opentelemetry.exporter.otlp.proto.grpc.exporter",
+    _GRPC_EXPORTER,
     "opentelemetry.exporter.otlp.proto.http.trace_exporter",
     "opentelemetry.exporter.otlp.proto.http.metric_exporter",
 )
@@ -186,6 +188,34 @@ def keep_off_global_random(patches: Patches) -> None:
         "opentelemetry.sdk.metrics._internal.exemplar.exemplar_reservoir",
     ):
         patches.when_imported(name, redirect)
+
+
+def keep_grpc_out_of_forks(patches: Patches) -> None:
+    """Sends every gRPC export through the fork gate, but not its sleeps between retries."""
+
+    def make(original: Function) -> Function:
+        def export(exporter: Any, *args: Any, **kwargs: Any) -> Any:
+            backoff = getattr(exporter, "_shutdown_in_progress", None)
+            if backoff is not None and "wait" not in vars(backoff):
+                sleep = backoff.wait
+                backoff.wait = lambda timeout=None: gate.allowing_forks(lambda: sleep(timeout))
+            return gate.between_forks(
+                lambda: original(exporter, *args, **kwargs), lambda: _cancel_grpc_call(exporter)
+            )
+
+        return export
+
+    patches.when_imported(
+        _GRPC_EXPORTER, lambda module: patches.wrap(module.OTLPExporterMixin, "_export", make)
+    )
+
+
+@guard.guarded
+def _cancel_grpc_call(exporter: Any) -> None:
+    """Closing a channel cancels its calls. The exporter then retries, on the new one."""
+    channel = exporter._channel
+    exporter._initialize_channel_and_stub()
+    channel.close()
 
 
 def quiet_exporters(patches: Patches, keep: logging.Filter) -> None:
