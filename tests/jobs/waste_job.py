@@ -312,6 +312,7 @@ def main():
 
         traceml_ai.init(mode="auto")
     dist.init_process_group("gloo")
+    gc.collect()  # on some versions the imports leave a full collection due, in the first case
     for case in options.cases:
         name, _, fixed = case.partition(":")
         if not options.traceml:
