@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import subprocess
 import threading
 import time
 
@@ -91,7 +92,6 @@ def on_a_thread(call):
 
 
 def collectives():
-    dist.init_process_group("nccl")
     gathered = [None, None]
     dist.all_gather_object(gathered, f"from {rank}")
     if rank == 1:
@@ -101,10 +101,33 @@ def collectives():
     issued = time.perf_counter() - began
     torch.cuda.synchronize()
     finished = time.perf_counter() - began
-    dist.destroy_process_group()
     return {"gathered": gathered, "issued": issued, "finished": finished}
 
 
+def starved():
+    """Both ranks queue ten steps, and then get no CPU while the device should be running them."""
+    tensor = torch.ones(4, device="cuda")
+    dist.send(tensor, 0) if rank else dist.recv(tensor, 1)  # which sets up a communicator
+    dist.barrier(device_ids=[rank])
+    torch.cuda._sleep(10**9)
+    dist.all_reduce(tensor)
+    start = recorded()
+    for _ in range(10):
+        torch.cuda._sleep(10**7 * (1 + rank))
+        dist.all_reduce(tensor, async_op=True).wait()
+        torch.cuda._sleep(10**7 * (2 - rank))
+        dist.send(tensor, 0) if rank else dist.recv(tensor, 1)
+    end = recorded()
+    pause = f"kill -STOP {os.getpid()}; sleep 2; kill -CONT {os.getpid()}"
+    subprocess.run(["sh", "-c", pause], check=True)
+    end.synchronize()
+    return start.elapsed_time(end)
+
+
 torch.cuda.set_device(rank)
-for scenario in (streams, counters, drift, capture, collectives):
+for scenario in (streams, counters, drift, capture):
     tell(scenario.__name__, scenario())
+dist.init_process_group("nccl")
+for scenario in (collectives, starved):
+    tell(scenario.__name__, scenario())
+dist.destroy_process_group()

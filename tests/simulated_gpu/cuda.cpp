@@ -31,7 +31,7 @@ struct CUstream_st {
 
   void push(Task task) {
     std::lock_guard<std::mutex> lock(mutex);
-    queue.push_back(std::move(task));
+    queue.push_back([task = std::move(task), issued = Clock::now()] { wait_until(issued), task(); });
     if (!std::exchange(started, true)) std::thread([this] { run(); }).detach();
     changed.notify_all();
   }
@@ -51,7 +51,33 @@ struct CUstream_st {
   }
 };
 
-struct CUevent_st { std::shared_future<Clock::time_point> reached; CUgraph_st* capture = nullptr; };
+// One recording of an event. If it is timed, that is never before a query that found it unreached, whatever the reason.
+class Recording {
+  std::mutex mutex;
+  std::condition_variable changed;
+  Clock::time_point time;
+  bool reached = false;
+
+ public:
+  void reach() {
+    std::lock_guard<std::mutex> lock(mutex);
+    wait_until(time);
+    time = stream_time, reached = true;
+    changed.notify_all();
+  }
+  bool query(bool timed) {
+    std::lock_guard<std::mutex> lock(mutex);
+    if (timed && !reached) time = Clock::now();
+    return reached;
+  }
+  Clock::time_point wait() {
+    std::unique_lock<std::mutex> lock(mutex);
+    changed.wait(lock, [&] { return reached; });
+    return time;
+  }
+};
+
+struct CUevent_st { std::shared_ptr<Recording> recording; CUgraph_st* capture = nullptr; bool timed = false; };
 struct Allocation { size_t size; cudaMemoryType type; int device; };
 using Allocations = std::map<const char*, Allocation>;
 
@@ -192,19 +218,22 @@ API cudaError_t cudaStreamQuery(cudaStream_t stream) {
   return stream->queue.empty() ? cudaSuccess : cudaErrorNotReady;
 }
 API cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t call, void* data) {
-  enqueue(stream, [=] { call(data); });
+  enqueue(stream, [=] { call(data), wait_until(Clock::now()); });
   return cudaSuccess;
 }
 cudaEvent_t new_event() { return new CUevent_st; }
-API cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned) { events_created++, *e = new_event(); return cudaSuccess; }
+API cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned flags) {
+  events_created++, *e = new_event();
+  (*e)->timed = !(flags & cudaEventDisableTiming);
+  return cudaSuccess;
+}
 API cudaError_t cudaEventCreate(cudaEvent_t* e) { return cudaEventCreateWithFlags(e, 0); }
 API cudaError_t cudaEventDestroy(cudaEvent_t e) { delete e; return cudaSuccess; }
 void record_event(cudaEvent_t e, cudaStream_t stream) {
   LOCKED;
   if ((e->capture = resolve(stream)->capture)) return;
-  auto reached = std::make_shared<std::promise<Clock::time_point>>();
-  e->reached = reached->get_future();
-  enqueue(stream, [reached] { reached->set_value(Clock::now()); });
+  e->recording = std::make_shared<Recording>();
+  enqueue(stream, [recording = e->recording] { recording->reach(); });
 }
 API cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t stream) {
   LOCKED;
@@ -217,10 +246,10 @@ API cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t stream, uns
 API cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t e, unsigned) {
   LOCKED;
   if (e->capture) resolve(stream)->capture = e->capture == capturing ? capturing : nullptr;
-  else if (e->reached.valid()) enqueue(stream, [reached = e->reached] { reached.wait(); });
+  else if (e->recording) enqueue(stream, [recording = e->recording] { wait_until(recording->wait()); });
   return cudaSuccess;
 }
-static bool passed(cudaEvent_t e) { return !e->reached.valid() || e->reached.wait_for(Clock::duration{}) == std::future_status::ready; }
+static bool passed(cudaEvent_t e) { return !e->recording || e->recording->query(e->timed); }
 API cudaError_t cudaEventQuery(cudaEvent_t e) {
   LOCKED;
   event_queries++;
@@ -232,16 +261,16 @@ API cudaError_t cudaEventSynchronize(cudaEvent_t e) {
   { LOCKED; count_if_outside_capture(e->capture); }
   if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
   host_waits++;
-  if (auto reached = [&] { LOCKED; return e->reached; }(); reached.valid()) reached.wait();
+  if (auto recording = [&] { LOCKED; return e->recording; }()) recording->wait();
   return cudaSuccess;
 }
 API cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
   LOCKED;
   count_if_outside_capture(start->capture == end->capture ? start->capture : nullptr);
-  if (!start->reached.valid() || !end->reached.valid()) return cudaErrorInvalidResourceHandle;
+  if (!start->recording || !end->recording) return cudaErrorInvalidResourceHandle;
   if (!passed(start) || !passed(end)) return cudaErrorNotReady;
   const char* drift = getenv("SIMULATED_GPU_CLOCK_DRIFT");
-  double true_ms = std::chrono::duration<double, std::milli>(end->reached.get() - start->reached.get()).count();
+  double true_ms = std::chrono::duration<double, std::milli>(end->recording->wait() - start->recording->wait()).count();
   *ms = true_ms * (1 + (drift ? atof(drift) : 0));
   return cudaSuccess;
 }

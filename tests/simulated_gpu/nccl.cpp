@@ -17,8 +17,8 @@
 constexpr int RANKS = 8;
 constexpr size_t PAYLOAD = 1 << 16;  // larger messages take their time and carry no data
 
-struct Message { size_t signature; char data[PAYLOAD]; };
-struct Link { std::atomic<long> sent, received; Message message; };
+struct Message { size_t signature; Clock::time_point posted; char data[PAYLOAD]; };
+struct Link { std::atomic<long> sent, received; Clock::time_point taken; Message message; };
 struct Seat { std::atomic<long> arrived, splits; int colors[2], keys[2]; Message messages[2]; Link to[RANKS]; };
 struct Shared { std::atomic<int> joined; Seat seats[RANKS]; };
 
@@ -34,7 +34,8 @@ struct ncclComm {
   Seat* end() { return shared->seats + size; }
 };
 
-struct Operation { ncclComm* comm; size_t bytes; std::function<bool()> advance; };
+// `advance` is given the time at which its stream arrived, and says whether its peers have arrived too.
+struct Operation { ncclComm* comm; size_t bytes; std::function<bool(Clock::time_point)> advance; };
 static thread_local int group_depth;
 static thread_local std::map<cudaStream_t, std::vector<Operation>> grouped;
 
@@ -50,8 +51,12 @@ API ncclResult_t ncclGroupEnd() {
     for (auto& each : batch) cudaStreamWaitEvent(stream, each.comm->last);
     enqueue(stream, [batch = batch] {
       auto left = batch;
-      poll_until([&] {
-        std::erase_if(left, [](Operation& each) { return each.comm->aborted || each.advance(); });
+      poll_until([&, arrival = stream_time] {
+        std::erase_if(left, [&](Operation& each) {
+          if (!each.comm->aborted) return each.advance(arrival);
+          wait_until(Clock::now());
+          return true;
+        });
         return left.empty();
       });
       size_t bytes = 0;
@@ -79,16 +84,17 @@ static void carry(void* to, const void* from, size_t bytes) { if (to && from && 
 static ncclResult_t collective(char kind, ncclComm* c, cudaStream_t stream, const void* input, size_t bytes, size_t moved,
                                std::function<void(int rank, const char* data)> take) {
   size_t signature = bytes << 8 | kind;
-  return issue(stream, {c, moved, [=, turn = 0L]() mutable {
+  return issue(stream, {c, moved, [=, turn = 0L](Clock::time_point arrival) mutable {
     Seat& mine = c->shared->seats[c->rank];
     if (!turn) {
       if (c->finished != mine.arrived) return false;
       turn = mine.arrived + 1;
-      mine.messages[turn % 2].signature = signature;
+      mine.messages[turn % 2].signature = signature, mine.messages[turn % 2].posted = arrival;
       carry(mine.messages[turn % 2].data, input, bytes);
       mine.arrived = turn;
     }
     for (Seat& seat : *c) if (seat.arrived < turn || seat.messages[turn % 2].signature != signature) return false;
+    for (Seat& seat : *c) wait_until(seat.messages[turn % 2].posted);
     for (int rank = 0; rank < c->size; rank++) take(rank, c->shared->seats[rank].messages[turn % 2].data);
     c->finished = turn;
     return true;
@@ -123,15 +129,21 @@ API ncclResult_t ncclBcast(void* buffer, size_t n, ncclDataType_t t, int root, n
 
 API ncclResult_t ncclSend(const void* in, size_t n, ncclDataType_t t, int peer, ncclComm_t c, cudaStream_t s) {
   Link* link = &c->shared->seats[c->rank].to[peer];
-  return issue(s, {c, n * width(t), [=, turn = 0L]() mutable {
-    if (!turn && link->sent == link->received) carry(link->message.data, in, n * width(t)), turn = ++link->sent;
-    return turn && link->received >= turn;
+  return issue(s, {c, n * width(t), [=, turn = 0L](Clock::time_point arrival) mutable {
+    if (!turn && link->sent == link->received) {
+      carry(link->message.data, in, n * width(t));
+      link->message.posted = arrival, turn = ++link->sent;
+    }
+    if (!turn || link->received < turn) return false;
+    wait_until(link->taken);
+    return true;
   }});
 }
 API ncclResult_t ncclRecv(void* out, size_t n, ncclDataType_t t, int peer, ncclComm_t c, cudaStream_t s) {
   Link* link = &c->shared->seats[peer].to[c->rank];
-  return issue(s, {c, n * width(t), [=] {
+  return issue(s, {c, n * width(t), [=](Clock::time_point arrival) {
     if (link->sent == link->received) return false;
+    wait_until(link->taken = std::max(arrival, link->message.posted));
     carry(out, link->message.data, n * width(t));
     return ++link->received > 0;
   }});

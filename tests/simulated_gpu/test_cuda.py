@@ -51,6 +51,11 @@ def test_a_collective_carries_data_and_holds_the_stream_but_not_the_host(seen):
     assert early["issued"] < 0.5 < early["finished"]
 
 
+def test_the_devices_times_do_not_depend_on_getting_a_core(seen):
+    # In each of ten steps, one rank and then the other computes for 20 ms.
+    assert seen("starved") == pytest.approx([400, 400], abs=1)
+
+
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "fsdp1", "tp", "pipeline"])
 def test_each_layout_runs_and_its_steps_take_their_compute(job, layout):
     arguments = ["--device", "cuda", "--layout", layout, "--steps", 6]
