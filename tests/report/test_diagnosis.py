@@ -219,7 +219,7 @@ def test_a_rank_that_is_killed_under_mp_spawn_is_named(job):
 def test_ctrl_c_on_a_hung_job_gives_the_hang_before_any_stall(job):
     job.ranks("faulty_job.py", "--fault", "hang")
     eventually(lambda: len(job.read().named("rank 0", step=4)) == 1, 120)
-    time.sleep(3)
+    time.sleep(4)
     for process in job.processes:
         process.send_signal(signal.SIGINT)
     (finding,) = report(job.wait(succeeds=False).out)["findings"]

@@ -74,9 +74,12 @@ def test_a_side_threads_later_failure_does_not_hide_the_training_threads():
     assert finding.details == {"operation": "all_reduce", "group": "0", "sequence": 6}
 
 
-@pytest.mark.parametrize(("seconds", "found"), [(2.9, False), (3.1, True)])
-def test_at_ctrl_c_only_a_long_wait_is_a_hang(seconds, found):
-    job = Builder(2).train(5).call(0, 6, seconds=seconds, error="Connection closed")
+@pytest.mark.parametrize("peer_exits_in", [0.1, 10])
+@pytest.mark.parametrize(("waited", "found"), [(-0.05, False), (2.9, False), (3.1, True)])
+def test_at_ctrl_c_only_a_long_wait_is_a_hang(waited, found, peer_exits_in):
+    job = Builder(2).train(5).call(0, 6, seconds=waited + peer_exits_in, error="Connection closed")
+    job.now[0] += waited + peer_exits_in
+    job.now[1] += waited
     job.exit(0, "KeyboardInterrupt").exit(1, "KeyboardInterrupt")
     assert job.verdicts() == [("hang", [1], "not_arrived")] * found
 

@@ -22,7 +22,7 @@ class Waits(NamedTuple):
 
 
 def of(run: Run, patience: float) -> Waits:
-    """A call whose connection broke counts as a wait if it had lasted `patience` seconds."""
+    """A call whose connection broke counts as a wait if it lasted `patience` seconds before any Ctrl-C."""
     stalls = standing_stalls(run)
     held = _held(run, stalls, patience)
     waiting = {rank: calls[0] for rank, calls in held.items()}
@@ -51,8 +51,12 @@ def _held(run: Run, stalls: dict[int, Stall], patience: float) -> dict[int, list
         if stall.in_flight and stall.device != "computing"
     }
     failed = {n: call for n, rank in run.ranks.items() if (call := standing_error(rank))}
+    # After Ctrl-C a healthy call waits for as long as an interrupted peer takes to exit.
+    interrupts = (rank.interrupted for rank in run.ranks.values())
+    ctrl_c = min((span.start for span in interrupts if span), default=float("inf"))
     for number, call in failed.items():
-        if number not in stalls and (timed_out(call) or call.seconds >= patience):
+        waited = max(min(call.end, ctrl_c) - call.start, 0) / 1e9
+        if number not in stalls and (timed_out(call) or waited >= patience):
             found = call.attributes
             group, sequence = str(found.get(names.GROUP)), found.get(names.SEQUENCE, 0)
             held[number] = [Waiting(call.name, group, sequence, found.get(names.PEER))]
