@@ -1,6 +1,7 @@
 """Real jobs with no bad rank. Their own stopwatches say where the time went."""
 
 import importlib.util
+from statistics import fmean
 
 import pytest
 
@@ -34,13 +35,17 @@ def listed(summary):
     return {each["cause"]: each for each in summary["bottlenecks"]}
 
 
-def assert_near_the_stopwatch(summary, stopwatch, part):
-    """Other tests share the cores. `make bench-diagnosis` measures on a quiet host."""
+def assert_near_the_stopwatch(summary, stopwatches, part):
+    """Other tests share the cores. `make bench-diagnosis` measures on a quiet host.
+
+    The budget is a mean over ranks, and ranks can differ: one whose prefetcher falls behind lets the
+    other's fill up. Where only rank 0 does something, the others' wait for it counts as the same.
+    """
     budget = summary["budget"]
     assert sum(budget["parts"].values()) == pytest.approx(budget["wall"])
-    assert budget["wall"] == pytest.approx(stopwatch["wall"], rel=0.1)
-    share = budget["parts"][part] / budget["wall"]
-    assert share == pytest.approx(stopwatch[part] / stopwatch["wall"], abs=0.1)
+    assert budget["wall"] == pytest.approx(fmean(each["wall"] for each in stopwatches), rel=0.1)
+    timed = fmean(each[part] / each["wall"] for each in stopwatches if part in each)
+    assert budget["parts"][part] / budget["wall"] == pytest.approx(timed, abs=0.1)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -49,7 +54,7 @@ def test_the_cause_its_time_and_its_line_are_named(trials, case):
     summary = report(trials.out, "--run", case)
     found = listed(summary)[cause]
     if part:
-        assert_near_the_stopwatch(summary, trials.results(case)[0], part)
+        assert_near_the_stopwatch(summary, trials.results(case), part)
     if code:
         assert found["where"]["file"].endswith("waste_job.py")
         assert code in found["where"]["code"]
@@ -103,7 +108,7 @@ def test_a_trainers_evaluation_and_checkpoints_are_named(job, trainer, package):
     summary = report(job.ranks("trainer_waste_job.py", trainer).wait().out)
     assert listed(summary).keys() >= {"evaluation", "checkpoint"}
     for part in ("evaluation", "checkpoint"):
-        assert_near_the_stopwatch(summary, job.results(trainer)[0], part)
+        assert_near_the_stopwatch(summary, job.results(trainer), part)
     if trainer == "hugging_face":
         rates = {unit: each["per_second"] for unit, each in summary["throughput"].items()}
         assert rates["tokens"] == pytest.approx(8 * rates["samples"])

@@ -29,7 +29,9 @@ def test_the_layout_and_the_slow_rank_are_named_and_samples_count_once(job, layo
 
 
 def test_a_heavy_stage_is_a_bottleneck_and_no_ranks_fault(job):
-    summary = train(job, "pipeline-fsdp", "--fault", "heavy-stage", "--block-seconds", 0.03)
+    # A busy host adds as much to a short sleep as to a long one, which evens the stages out.
+    long_blocks = "--block-seconds", 0.08, "--steps", 6
+    summary = train(job, "pipeline-fsdp", "--fault", "heavy-stage", *long_blocks)
     assert summary["findings"] == []
     assert (summary["bottlenecks"][0]["cause"], summary["bottlenecks"][0]["ranks"]) == (
         "stage_imbalance",

@@ -7,6 +7,7 @@ It has one thread and never initializes CUDA, so that forking it is safe.
 import builtins
 import contextlib
 import ctypes
+import gc
 import importlib
 import json
 import os
@@ -35,6 +36,9 @@ def preload():
     for name in PRELOADED:
         importlib.import_module(name)
     sys.path[:] = path  # torch 2.8 adds a temporary folder
+    # A fork that collects these objects copies all their pages, and pauses for up to a second.
+    gc.collect()
+    gc.freeze()
     assert not sys.modules["torch"].cuda.is_initialized()
     return {name: value for name, value in os.environ.items() if before.get(name) != value}
 

@@ -1,7 +1,8 @@
 """Starts Python scripts as forks of a process that has already imported torch.
 
-A fork differs from a new process in three ways: torch is imported before anything else happens,
-the forks of one server share a hash seed, and their stacks have one more frame at the bottom.
+A fork differs from a new process in four ways: torch is imported before anything else happens,
+the garbage collector passes over what that import made, the forks of one server share a hash seed,
+and their stacks have one more frame at the bottom.
 """
 
 import atexit
