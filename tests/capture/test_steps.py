@@ -27,6 +27,27 @@ def test_a_step_runs_from_its_data_wait_to_its_optimizers_end():
     assert bounds(rig) == [(0, 1, 15, False), (1, 16, 30, False)]
 
 
+def samples_by_step(fetches_by_step):
+    """Another thread fetches this many batches of four samples before each step."""
+    rig = Rig().make("main")
+    loader = rig.loop.new_loader_pass()
+    for fetches in fetches_by_step:
+        for _ in range(fetches):
+            rig.on("prefetcher").fetch(loader)
+        rig.on("main").train()
+    return [step.inferred_samples for step in rig.ended_steps()]
+
+
+@pytest.mark.parametrize("fetches", [[3, 0, 2, 1, 1], [1, 3, 1, 0, 0], [2, 1, 0, 4, 0, 1]], ids=str)
+def test_a_prefetching_thread_that_catches_up_adds_no_samples_to_a_step(fetches):
+    assert samples_by_step(fetches) == [4] * len(fetches)
+
+
+def test_two_prefetched_batches_in_every_step_are_both_counted():
+    samples = samples_by_step([2] * 10)
+    assert (sum(samples), samples[-5:]) == (80, [8] * 5)
+
+
 def test_every_record_is_immutable_and_work_names_its_thread():
     rig = Rig().make("main").train().on("saver").save(1).all_reduce()
     assert all(record.__struct_config__.frozen for record in rig.recorder.inbox)

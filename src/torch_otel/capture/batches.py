@@ -43,6 +43,8 @@ class LoaderPass:
     evaluating: bool = False
     in_use: bool = False
     """Whether the step under way has trained on it."""
+    outruns_training: bool = False
+    """Whether steps have been seen to fetch more batches than they have backward passes."""
     epoch: Epoch | None = None
     """Set once a step has trained on it."""
 
@@ -159,13 +161,15 @@ class Batches:
         return other if other and (own is None or own.fetched_at < other.start) else own
 
 
-def surplus(loader: LoaderPass, used: int) -> list[Size]:
+def surplus(loader: LoaderPass, used: int, *, by_another_thread: bool) -> list[Size]:
     """At a step's end: the batches that it fetched beyond one a backward pass."""
     first_step = loader.epoch is None
     if loader.fetched <= used:
         return []
-    if first_step and len(loader.batches) <= _DEEPEST_PREFETCH:
+    catches_up = by_another_thread and not loader.outruns_training
+    if (first_step or catches_up) and len(loader.batches) <= _DEEPEST_PREFETCH:
         return []  # a prefetcher filling up
+    loader.outruns_training = not first_step
     extra = [] if first_step else list(loader.batches)  # at the start: skipped, as on a resume
     loader.batches.clear()
     return extra

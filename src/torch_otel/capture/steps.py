@@ -537,7 +537,8 @@ class StepMachine:
             self._take_batch()
         samples, tokens, epoch = 0, 0, declared_epoch
         for loader, taken in step.used.items():
-            for size in (*taken, *surplus(loader, len(taken))):
+            extra = surplus(loader, len(taken), by_another_thread=loader not in step.read)
+            for size in (*taken, *extra):
                 samples, tokens = samples + size.samples, tokens + size.tokens
             if loader.epoch is None and loader.options:
                 self._recorder.add(RunNotes(dict(loader.options)))
