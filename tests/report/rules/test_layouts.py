@@ -131,6 +131,18 @@ def test_work_that_varies_at_random_blames_no_rank(seed, spread, expected):
     assert (summary["findings"], [cause for cause, _ in causes(summary)]) == ([], expected)
 
 
+@pytest.mark.parametrize(("uneven", "expected"), [(0.012, []), (0.08, [True])])
+def test_one_long_pause_makes_no_straggler_or_imbalance_and_is_not_the_cause_of_one(
+    uneven, expected
+):
+    def delays(step, rank):
+        return {"forward": uneven * (step % 2 == rank), "gc": 5.0 * ((step, rank) == (7, 0))}
+
+    summary = Builder(2).train(30, delays).report()
+    said = [each["summary"] for each in summary["bottlenecks"] if each["cause"] == "imbalance"]
+    assert (summary["findings"], ["mainly in forward" in each for each in said]) == ([], expected)
+
+
 @pytest.mark.parametrize(
     ("calls", "role"),
     [

@@ -19,6 +19,12 @@ class Variation(NamedTuple):
     by_cause: list[float]
     """`lost`, by `names.OWN_TIME`."""
 
+    def at_most(self, seconds: float) -> Variation:
+        if self.lost <= seconds:
+            return self
+        by_cause = [part * seconds / self.lost for part in self.by_cause]
+        return self._replace(lost=seconds, by_cause=by_cause)
+
 
 def by_step(analysis: Analysis, apart: set[int]) -> list[Variation]:
     """For the group that loses most in each step. Ranks set `apart` and the first step are left out."""

@@ -26,6 +26,9 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     # A few long pauses are a busy host's doing, and don't make the work uneven.
     if sum(step.lost >= thresholds.LATE_S for step in steps) < len(steps) / 2:
         return []
+    # Nor may one or two of them decide its size or its cause.
+    recurring = sorted(step.lost for step in steps)[-thresholds.RECURRING]
+    steps = [step.at_most(recurring) for step in steps]
     lost, period = fmean(step.lost for step in steps), fmean(step.period for step in steps)
     share = lost / period
     if analysis.layout.stages:  # a delay may hide in the bubble, or spread down the pipeline

@@ -99,13 +99,20 @@ def _recurring_pauses(rank: int, series: dict[int, list[Lateness]]) -> list[Late
         ]
 
     own, compared = pauses(rank), series[rank]
-    lost, whole = sum(each.excess for each in own), sum(each.period for each in compared)
+    lost, whole = _lost_to(own), sum(each.period for each in compared)
     least = max(thresholds.PAUSES_RUN_SHARE * whole, thresholds.LATE_S * len(compared))
     if len(own) < thresholds.LEAST_PAUSES or lost < least:
         return []
-    others = [sum(each.excess for each in pauses(other)) for other in series if other != rank]
+    others = [_lost_to(pauses(other)) for other in series if other != rank]
     usual = median(others or [0])
     return own if lost >= thresholds.PAUSES_OVER_PEERS * usual else []
+
+
+def _lost_to(pauses: list[Lateness]) -> float:
+    """One or two that are much longer than the rest are accidents, and count only as the rest do."""
+    lengths = sorted(each.excess for each in pauses)
+    recurring = min(lengths[-thresholds.RECURRING :], default=0.0)
+    return sum(min(length, recurring) for length in lengths)
 
 
 def _is_a_fault(delay: Delay) -> bool:
