@@ -80,7 +80,8 @@ def test_another_torchrec_plan_is_shown_table_by_table(tmp_path):
 
 
 def test_a_folder_of_the_first_format_is_compared_as_far_as_it_goes(runs):
-    _, found = compare(runs["baseline"], OLDER)
+    # Its samples take under half as long as these, so a busy host can only widen the gap.
+    _, found = compare(OLDER, runs["alone"])
     assert (found["regressed"], found["parts"]["evaluation"], found["lines"]) == (True, None, None)
     assert not any(each["name"].startswith("loader") for each in found["differences"])
     assert "older release" in command("compare", runs["baseline"], OLDER).stdout

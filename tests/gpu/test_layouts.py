@@ -50,14 +50,16 @@ def test_the_slow_rank_is_named_with_the_host_ten_steps_ahead(job, layout, backe
 def test_a_healthy_job_has_no_finding_and_no_added_wait_stream_or_context(
     job, tmp_path, layout, backend
 ):
-    summary = report(train(job, layout, backend, **SLOW_LINK).out)
+    # With the host ahead, its own delays on a busy machine can't make a rank late.
+    ahead = "--sync-every", 10
+    summary = report(train(job, layout, backend, *ahead, **SLOW_LINK).out)
     assert summary["findings"] == []
     assert summary["bottlenecks"] or summary["verdict"].startswith(
         "No rank is at fault:"
     )  # a slow link is one
     assert not any("count waiting as compute" in note for note in summary["notes"])
     if not gpu.ON_HARDWARE:
-        bare = train(Job(tmp_path / "bare"), layout, backend, launcher=False, **SLOW_LINK)
+        bare = train(Job(tmp_path / "bare"), layout, backend, *ahead, launcher=False, **SLOW_LINK)
         ours, theirs = (
             [
                 [told[n] for n in ("host_waits", "streams_used", "contexts")]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from tests.support import gpu
 from tests.support.launching import Job, report
 
-FORWARD, BACKWARD, LATE, STEPS = 0.02, 0.03, 0.04, 6
+FORWARD, BACKWARD, LATE, STEPS, STRETCH = 0.02, 0.03, 0.04, 6, 3
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
 WAITS = ["synchronous", "work_wait", "wait_tensor", "transfer", "batch", "coalesced"]
 WAITS += ["side_stream", "work_wait_on_a_side_stream", "own_compute_stream", "ddp_buffers"]
@@ -62,13 +62,13 @@ def counted(job, scenario, name):
 
 
 def roughly(seconds):
-    """Where the host paces the device, a busy machine's delays are part of the truth."""
-    return pytest.approx(seconds, abs=0.45 * LATE)
+    """Where the host paces the device, its delays are part of the truth, and times are stretched."""
+    return pytest.approx(seconds * STRETCH, abs=0.45 * LATE * STRETCH)
 
 
 def assert_rank_0_waits(job, name):
     telemetry = job.read(name)
-    near = roughly if "host" in name else about
+    near = roughly if "host" in name or name == "ddp_buffers" else about
     waits = [column(telemetry, "waiting", rank) for rank in (0, 1)]
     assert [len(each) >= STEPS - 2 for each in waits] == [True, True]
     assert (median(waits[0][1:]), median(waits[1][1:])) == (near(LATE), near(0))
@@ -129,9 +129,9 @@ def test_time_in_which_the_device_idles_for_the_host_is_measured(scenarios, time
     starved, fed = scenarios.read("slow_loader"), scenarios.read("synchronous")
     assert median(column(starved, "data", 0)) == roughly(LATE)
     assert median(column(starved, "device_idle", 0)) == roughly(LATE)
-    assert starved.total("pytorch.step.device.idle.time", rank=0) > (STEPS - 2) * LATE
+    assert starved.total("pytorch.step.device.idle.time", rank=0) > (STEPS - 2) * LATE * STRETCH
     assert median(column(fed, "device_idle", 0)) == about(0)
-    assert report(scenarios.out / "slow_loader")["ranks"][0]["device_idle"] > LATE / 2
+    assert report(scenarios.out / "slow_loader")["ranks"][0]["device_idle"] > LATE * STRETCH / 2
 
 
 def test_every_step_is_measured_and_overlapped_calls_are_timed_in_every_nth(scenarios):

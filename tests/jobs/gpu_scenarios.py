@@ -8,10 +8,11 @@ import sys
 import threading
 import time
 
+import gpu_tools
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from gpu_tools import calibrate, compute, counters, tell_counters
+from gpu_tools import calibrate, counters, tell_counters
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -19,15 +20,25 @@ import torch_otel
 from torch_otel.capture import device as device_clock
 
 FORWARD, BACKWARD, LATE, STEPS = 0.02, 0.03, 0.04, 6
+# Where the host paces the device, a busy machine's delays show, so all times are this much longer.
+STRETCH = 3
 SCENARIOS = {}
 
 
-def scenario(**settings):
+def scenario(paced_by_host=False, **settings):
     def add(function):
-        SCENARIOS[function.__name__] = function, settings
+        SCENARIOS[function.__name__] = function, STRETCH if paced_by_host else 1, settings
         return function
 
     return add
+
+
+def compute(seconds):
+    gpu_tools.compute(seconds * stretch)
+
+
+def sleep(seconds):
+    time.sleep(seconds * stretch)
 
 
 def ones(size=4):
@@ -133,17 +144,17 @@ def reduce_aside_then(wait):
     late(communicate)
 
 
-@scenario()
+@scenario(paced_by_host=True)
 def host_waits_for_the_device():
     reduce_aside_then(lambda _: torch.cuda.synchronize())
 
 
-@scenario()
+@scenario(paced_by_host=True)
 def host_waits_for_a_stream():
     reduce_aside_then(lambda stream: stream.synchronize())
 
 
-@scenario()
+@scenario(paced_by_host=True)
 def host_waits_for_an_event():
     reduce_aside_then(lambda stream: stream.record_event().synchronize())
 
@@ -176,7 +187,7 @@ def own_compute_stream():
         late(lambda: dist.all_reduce(ones()))
 
 
-@scenario()
+@scenario(paced_by_host=True)
 def ddp_buffers():
     """DDP broadcasts buffers before each forward pass, and waits for that in C++."""
     network = nn.Linear(4, 4).cuda()
@@ -202,7 +213,7 @@ def overlapped():
     Learner().train(hide)
 
 
-@scenario()
+@scenario(paced_by_host=True)
 def loader_waits_for_the_device():
     def copy_that_waits(samples):
         torch.cuda.synchronize()
@@ -211,11 +222,11 @@ def loader_waits_for_the_device():
     Learner().train(loader=DataLoader(torch.ones(STEPS), collate_fn=copy_that_waits))
 
 
-@scenario()
+@scenario(paced_by_host=True)
 def slow_loader():
     def read(samples):
         torch.cuda.synchronize()
-        time.sleep(LATE)
+        sleep(LATE)
         return samples
 
     Learner().train(loader=DataLoader(torch.ones(STEPS), collate_fn=read))
@@ -323,13 +334,13 @@ def stalled_stream():
     torch.cuda.synchronize()
 
 
-@scenario()
+@scenario(paced_by_host=True)
 def gloo_on_the_host():
     """A GPU job that also talks through Gloo. The device is busy for part of rank 0's wait."""
     group = dist.new_group(backend="gloo")
 
     def vote():
-        time.sleep((FORWARD + BACKWARD + LATE) * rank)
+        sleep((FORWARD + BACKWARD + LATE) * rank)
         dist.all_reduce(torch.ones(1), group=group)
 
     Learner().train(vote)
@@ -342,9 +353,8 @@ if __name__ == "__main__":
     calibrate()
     dist.init_process_group(backend)
     dist.all_reduce(ones())
-    for name, (function, settings) in SCENARIOS.items():
-        if chosen and name not in chosen:
-            continue
+    for name in filter(lambda name: not chosen or name in chosen, SCENARIOS):
+        function, stretch, settings = SCENARIOS[name]
         dist.barrier(device_ids=[device])
         before = counters()
         if how == "instrumented":

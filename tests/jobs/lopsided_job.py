@@ -5,6 +5,7 @@ import sys
 import torch
 import torch.distributed as dist
 import torchrec_job
+from scenarios import tell
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec_job import BATCH, FEATURES, ROWS, Batch
@@ -24,6 +25,6 @@ sparse = KeyedJaggedTensor(FEATURES, torch.randint(ROWS, (int(lengths.sum()),)),
 for batch in torchrec_job.batches(dist.get_rank(), 16):
     model(Batch(batch.dense, sparse, batch.labels))[0].backward()
     optimizer.step()
-print("holder", *plan.plan["ebc"]["t_f2"].ranks, flush=True)
+tell("holders", plan.plan["ebc"]["t_f2"].ranks)
 dist.barrier()
 dist.destroy_process_group()

@@ -207,6 +207,7 @@ def full_collections(t):
         with t.timing("gc"):
             gc.collect(0 if t.fixed else 2)
 
+    gc.unfreeze()  # a forked rank starts with torch's objects frozen
     t.build().train(after=every(4, collect))
 
 

@@ -1,7 +1,5 @@
 """Real Gloo jobs under tensor, pipeline and sharded parallelism."""
 
-import re
-
 import pytest
 
 from tests.support.launching import report
@@ -42,7 +40,7 @@ def test_a_heavy_stage_is_a_bottleneck_and_no_ranks_fault(job):
 def test_a_lopsided_torchrec_plan_is_named_with_its_heaviest_table(job):
     pytest.importorskip("torchrec")
     summary = report(job.ranks("lopsided_job.py").wait().out)
-    holder = int(re.search(r"holder (\d)", job.output)[1])
+    (holder,) = job.results("holders")[0]
     (finding,) = summary["findings"]
     assert (finding["ranks"], finding["tables"][0]) == ([holder], "t_f2")
     assert "the sharding plan is the cause" in finding["summary"]
