@@ -132,12 +132,13 @@ def slow_torchdata(t):
     t.build().train(t.own_loader(batch for batch in loader))
 
 
-def slow_prefetcher(t):
-    ready = queue.Queue(2)
+def slow_prefetcher(t, keeps_time=False):
+    ready, period = queue.Queue(2), t.waste and t.waste + t.work
 
     def fill():
-        for _ in range(t.steps):
-            time.sleep(t.waste and t.waste + t.work)
+        for step in range(t.steps):
+            late = time.perf_counter() - (t.began + step * period) if keeps_time else 0
+            time.sleep(max(period - late, 0))
             ready.put({"features": torch.ones(4, 8)})
 
     def prefetched():
@@ -148,6 +149,11 @@ def slow_prefetcher(t):
             yield batch["features"]
 
     t.build().train(t.own_loader(prefetched()))
+
+
+def steady_prefetcher(t):
+    """Sleeps that overrun don't add up, so no rank falls behind another on a busy host."""
+    slow_prefetcher(t, keeps_time=True)
 
 
 def restarted_workers(t):

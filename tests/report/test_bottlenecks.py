@@ -10,7 +10,7 @@ from tests.support.launching import Job, command, report
 # By case: its cause, the part of the budget that it timed, and a piece of the line that wastes it.
 CASES = {
     "slow_dataset": ("input", "data", "time.sleep(seconds)"),
-    "slow_prefetcher": ("input", "data", "ready.get()"),
+    "steady_prefetcher": ("input", "data", "ready.get()"),
     "restarted_workers": ("worker_start", None, "for batch in loader"),
     "slow_disk": ("checkpoint", "checkpoint", "torch.save("),
     "evaluation_on_rank_0": ("evaluation", "evaluation", "time.sleep(6 * t.waste)"),
@@ -38,8 +38,8 @@ def listed(summary):
 def assert_near_the_stopwatch(summary, stopwatches, part):
     """Other tests share the cores. `make bench-diagnosis` measures on a quiet host.
 
-    The budget is a mean over ranks, and ranks can differ: one whose prefetcher falls behind lets the
-    other's fill up. Where only rank 0 does something, the others' wait for it counts as the same.
+    The budget is a mean over ranks. Where only rank 0 does something, the others' wait for it
+    counts as the same.
     """
     budget = summary["budget"]
     assert sum(budget["parts"].values()) == pytest.approx(budget["wall"])
