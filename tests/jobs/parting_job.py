@@ -182,7 +182,11 @@ def stuck_download():
 
 
 def killed_worker():
-    in_a_worker(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    def die():
+        time.sleep(1)  # for the rank to take the batches that are ready
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    in_a_worker(die)
 
 
 def huge_tensor():

@@ -107,3 +107,21 @@ def test_a_workers_death_is_its_ranks_own_though_it_surfaces_in_a_collective(how
     job = Builder(2).train(5).call(1, 6, error=died).exit(1, "RuntimeError", message=died)
     (finding,) = job.call(0, 6, error="Connection closed").exit(0, "RuntimeError").findings()
     assert (finding.ranks, finding.pattern) == ([1], "loader_worker")
+
+
+@pytest.mark.parametrize(
+    ("error", "functions", "pattern"),
+    [
+        ("ConnectionResetError", ["_try_get_data", "rebuild_storage_fd"], "loader_worker"),
+        ("EOFError", ["_try_get_data", "rebuild_storage_fd"], "loader_worker"),
+        ("OSError", ["_try_get_data", "rebuild_storage_fd"], None),  # too many open files
+        ("ConnectionResetError", ["_next_data", "download"], None),
+    ],
+)
+def test_a_worker_that_hangs_up_while_it_hands_over_a_batch_has_died(error, functions, pattern):
+    job = Builder(2).train(5).exit(1, error)
+    stack = "".join(f'  File "loading.py", line 1, in {name}\n' for name in functions)
+    attribute = {"key": "exception.stacktrace", "value": {"stringValue": stack}}
+    job.spans[-1].events.append({"attributes": [attribute]})
+    (finding,) = job.call(0, 6, error="Connection closed").exit(0, "RuntimeError").findings()
+    assert (finding.ranks, finding.pattern) == ([1], pattern)
