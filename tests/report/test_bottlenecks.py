@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 
 from tests.support.launching import Job, command, report
+from torch_otel.model import names
 
 # By case: its cause, the part of the budget that it timed, and a piece of the line that wastes it.
 CASES = {
@@ -38,13 +39,14 @@ def listed(summary):
 def assert_near_the_stopwatch(summary, stopwatches, part):
     """Other tests share the cores. `make bench-diagnosis` measures on a quiet host.
 
-    The budget is a mean over ranks. Where only rank 0 does something, the others' wait for it
-    counts as the same.
+    The budget is a mean over ranks, in which waiting for a peer's checkpoint, evaluation or
+    compilation counts as that activity.
     """
     budget = summary["budget"]
     assert sum(budget["parts"].values()) == pytest.approx(budget["wall"])
     assert budget["wall"] == pytest.approx(fmean(each["wall"] for each in stopwatches), rel=0.1)
-    timed = fmean(each[part] / each["wall"] for each in stopwatches if part in each)
+    over_ranks = max if part in names.INTERRUPTIONS else fmean
+    timed = over_ranks(each.get(part, 0) / each["wall"] for each in stopwatches)
     assert budget["parts"][part] / budget["wall"] == pytest.approx(timed, abs=0.1)
 
 
