@@ -36,7 +36,9 @@ def blocks(language):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_blocks_run(job, code):
-    shutil.copytree(ROOT / "tests" / "fixtures", job.folder / "torch-otel-runs")
+    shutil.copytree(
+        ROOT / "tests" / "fixtures" / "format-1" / "earliest", job.folder / "torch-otel-runs"
+    )
     job.start(sys.executable, "-c", code).wait()
 
 
@@ -44,7 +46,7 @@ def test_python_blocks_run(job, code):
 def test_sh_blocks_run(job, code):
     shutil.copy(ROOT / "examples" / "ddp.py", job.folder / "train.py")
     job.out = job.folder / "torch-otel-runs"
-    shutil.copytree(ROOT / "tests" / "fixtures", job.out)
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format-1" / "earliest", job.out)
     job.start("bash", "-euo", "pipefail", "-c", code, PET_MASTER_PORT=free_port()).wait()
 
 

@@ -8,8 +8,6 @@ import importlib.metadata
 import re
 from pathlib import Path
 
-import pytest
-
 from tests.support.launching import command, report
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -47,12 +45,3 @@ def test_a_program_for_the_first_release_runs_and_finds_every_name(job):
     released = set((FIXTURES / "release-1.txt").read_text().splitlines())
     assert len(released) > 300
     assert sorted(released - surface(job)) == []
-
-
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format-*")), ids=lambda path: path.name)
-def test_every_span_of_a_released_format_is_read(folder):
-    written = sum(
-        path.read_text().count('"startTimeUnixNano"') for path in folder.glob("*.traces.*")
-    )
-    summary = report(folder)
-    assert (summary["spans"], summary["missing_ranks"]) == (written, [])

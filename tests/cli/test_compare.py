@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.launching import ROOT, Job, command
 
-OLDER = ROOT / "tests" / "fixtures" / "format-1"
+OLDER = ROOT / "tests" / "fixtures" / "format-1" / "earliest"
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from torch_otel.cli.watch import Watcher
 from torch_otel.report.errors import InputError
 from torch_otel.report.load import export_lines, sources
 
-RUN = ROOT / "tests" / "fixtures" / "format-1"
+RUN = ROOT / "tests" / "fixtures" / "format-1" / "earliest"
 
 
 def test_a_pipe_gets_plain_lines_from_before_the_job_until_its_end(job, tmp_path):

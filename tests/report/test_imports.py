@@ -29,6 +29,11 @@ def test_what_the_docs_install_on_a_laptop_is_enough_to_read_a_run(tmp_path):
         f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
         "from torch_otel.cli import main; sys.exit(main())"
     )
-    words = ["report", "--html", tmp_path / "page.html", ROOT / "tests" / "fixtures" / "format-1"]
+    words = [
+        "report",
+        "--html",
+        tmp_path / "page.html",
+        ROOT / "tests" / "fixtures" / "format-1" / "earliest",
+    ]
     result = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
     assert "is a straggler" in result.stdout, result.stderr

@@ -11,7 +11,7 @@ from tests.report.building import Builder
 from tests.support.launching import command, report
 from torch_otel.report.load.attempts import Loaded
 
-RUN = Path(__file__).parents[1] / "fixtures" / "format-1"
+RUN = Path(__file__).parents[1] / "fixtures" / "format-1" / "earliest"
 
 
 def test_the_object_is_the_commands_report():

@@ -17,7 +17,7 @@ RUNS = {
 
 def folder_of(name, tmp_path):
     if name == "format-1":
-        return ROOT / "tests" / "fixtures" / name
+        return ROOT / "tests" / "fixtures" / name / "earliest"
     with Job(tmp_path / "run") as job:
         job.ranks(*RUNS[name], trace_first=4, stall_timeout=1).processes[0].wait(120)
         if name != "hang":

@@ -15,7 +15,7 @@ from tests.support.launching import free_port
 from torch_otel import cli
 from torch_otel.report.load import documents
 
-RUN = Path(__file__).parents[2] / "fixtures" / "format-1"
+RUN = Path(__file__).parents[2] / "fixtures" / "format-1" / "earliest"
 FOREIGN = {
     "resourceSpans": [
         {"scopeSpans": [{"spans": [{"name": "step", "traceId": "1" * 32, "spanId": "1" * 16}]}]}

@@ -11,7 +11,7 @@ from tests.support.launching import command
 from torch_otel.report.render import grid
 from torch_otel.report.render import page as pages
 
-RUN = Path(__file__).parents[2] / "fixtures" / "format-1"
+RUN = Path(__file__).parents[2] / "fixtures" / "format-1" / "earliest"
 
 
 def test_the_page_shows_the_verdict_and_every_chart_with_nothing_fetched(tmp_path):

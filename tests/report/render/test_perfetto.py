@@ -10,7 +10,7 @@ from tests.support.launching import command
 from tests.support.trace_events import check, tracks
 from torch_otel.report.render import perfetto
 
-RUN = Path(__file__).parents[2] / "fixtures" / "format-1"
+RUN = Path(__file__).parents[2] / "fixtures" / "format-1" / "earliest"
 
 
 def events(job):
