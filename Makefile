@@ -8,23 +8,22 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu test-torch lint bench bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale bench-soak bench-watch versions servers simulated-gpu
+.PHONY: demo test test-unit test-gpu test-torch lint record bench bench-accuracy bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale bench-soak bench-watch versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
 
 test: .venv/development servers simulated-gpu
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
-# The instrumentors' tests launch little, but train real models in the test's own process.
-test-quick: .venv/development
-	$(BIN)/pytest --quick --ignore tests/instrumentors -q -rfE $(ARGS)
+test-unit: .venv/development
+	$(BIN)/pytest -n 2 --dist loadfile -q tests/unit $(ARGS)
 
 test-gpu: .venv/development
-	TORCH_OTEL_GPU=real $(BIN)/pytest tests/gpu $(ARGS)
+	TORCH_OTEL_GPU=real $(BIN)/pytest --live tests/integration/gpu tests/unit/verdicts/test_gpu*.py benchmarks/accuracy/test_gpu.py $(ARGS)
 
 test-torch: .venv/development
-	TORCH_OTEL_TORCH_SUITE=all $(BIN)/pytest -s tests/test_torch_suite.py $(ARGS)
+	TORCH_OTEL_TORCH_SUITE=all $(BIN)/pytest -s tests/integration/test_torch_suite.py $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -36,6 +35,13 @@ bench: .venv/development servers
 	$(UV) pip install --quiet --python .venv psutil torchtel==0.0.3 traceml-ai==0.5.0
 	$(BIN)/python -m benchmarks.overhead $(ARGS)
 	$(BIN)/python -m benchmarks.stack_sampling
+
+# One job at a time, on a quiet host.
+bench-accuracy: .venv/development servers simulated-gpu
+	$(BIN)/pytest --live tests/unit/verdicts benchmarks/accuracy $(ARGS)
+
+record: .venv/development simulated-gpu
+	$(BIN)/pytest --record tests/unit/verdicts $(ARGS)
 
 bench-compare: .venv/development
 	$(BIN)/python -m benchmarks.comparison $(ARGS)

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.rivals import deep_fsdp, traceml
 from benchmarks.step_time import step_time, step_time_floor
 from tests.support.launching import ROOT, environment, eventually, free_port
-from tests.support.stack import Stack
+from tests.support.stack import Stack, sick_collector
 
 ROUNDS, COLLECTIVES = 41, 50
 STEPS_A_ROUND = 101  # one traced step, at the default rate
@@ -120,8 +120,6 @@ def memory():
 
 
 def exit_delay():
-    from tests.test_harmless import sick_collector
-
     def exit_takes(**variables):
         with tempfile.TemporaryDirectory() as folder:
             words = [sys.executable, ROOT / "tests" / "jobs" / "exporting_job.py"]

@@ -3,7 +3,7 @@
 import gc
 import time
 
-from tests.report import pipelines
+from tests.support import pipelines
 from torch_otel.report.analysis import gains
 
 STAGES, REPLICAS, MICROBATCHES, SLOW = 8, 128, 89, 300

@@ -63,7 +63,7 @@ class World:
         worker.turn(everything=True)
         collected = metrics.get_metrics_data()
         worker.exit(None, {})
-        assert worker.drain(60, metrics_too=False)
+        assert worker.drain(lambda: 60, metrics_too=False)
         worker.stop()
         return Exported(list(spans.get_finished_spans()), collected)
 

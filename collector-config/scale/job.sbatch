@@ -15,5 +15,5 @@ export OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4317
 export OTEL_PYTHON_TORCH_RUN_ID=slurm-$SLURM_JOB_ID # one name across requeues
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
-srun --overlap opentelemetry-instrument torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 8 \
+srun --overlap opentelemetry-instrument -- torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 8 \
   --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "${hosts%%$'\n'*}:29500" "$@"

@@ -1,5 +1,6 @@
 """OpenTelemetry instrumentation for distributed PyTorch."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from torch_otel.api import add_items, flush, instrument, set_step, step, uninstrument
@@ -8,18 +9,29 @@ from torch_otel.model.ddp_data import DDPLoggingData, ddp_logging_data
 from torch_otel.version import __version__
 
 if TYPE_CHECKING:
+    from torch_otel.report.analysis.budget import Budget as Budget
+    from torch_otel.report.analysis.places import Place as Place
     from torch_otel.report.errors import InputError as InputError
     from torch_otel.report.result import Report as Report
     from torch_otel.report.result import load_report as load_report
+    from torch_otel.report.rules.bottleneck import Bottleneck as Bottleneck
+    from torch_otel.report.rules.finding import Finding as Finding
 else:
+    _IN_THE_REPORT = {
+        "Bottleneck": "rules.bottleneck",
+        "Budget": "analysis.budget",
+        "Finding": "rules.finding",
+        "InputError": "errors",
+        "Place": "analysis.places",
+        "Report": "result",
+        "load_report": "result",
+    }
 
     def __getattr__(name: str) -> object:
         """The report's libraries load on first use, so a training process never pays for them."""
-        if name not in ("InputError", "Report", "load_report"):
+        if name not in _IN_THE_REPORT:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from torch_otel.report import errors, result
-
-        return getattr(errors if name == "InputError" else result, name)
+        return getattr(importlib.import_module(f"{__name__}.report.{_IN_THE_REPORT[name]}"), name)
 
 
 __all__ = [

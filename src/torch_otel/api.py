@@ -8,13 +8,16 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torch_otel.capture import stored
 from torch_otel.capture.guard import guarded
 from torch_otel.lifecycle import session, starting
+from torch_otel.model.public import public
 
 if TYPE_CHECKING:
     from torch_otel.capture.loop import DeclaredStep
 
 
+@public
 def instrument(
     *,
     trace_first: int | None = None,
@@ -29,6 +32,7 @@ def instrument(
     stack_sample_rate: float | None = None,
     peak_flops: float | None = None,
     progress_every: float | None = None,
+    export_text: str | None = None,
 ) -> None:
     """Instrument everything installed, with the providers that are set or else an SDK of our own.
 
@@ -41,17 +45,20 @@ def instrument(
         sdk.set_up(started.options.settings)
 
 
+@public
 def uninstrument() -> None:
     """Export what is finished and undo every patch."""
     starting.stop()
 
 
+@public
 def flush(timeout: float = 10.0) -> bool:
     """Export all that is finished. False if that took longer than `timeout` seconds."""
     runtime = session.current.started if session.current else None
     return runtime is None or bool(guarded(runtime.flush)(timeout))
 
 
+@public
 @contextlib.contextmanager
 def step() -> Iterator[None]:
     """Mark one step. From the first use on, steps are no longer detected."""
@@ -64,6 +71,7 @@ def step() -> Iterator[None]:
     _close_step(opened, None)
 
 
+@public
 def add_items(**items: float) -> None:
     """Say what this step processed, as in `tokens=4096`. `flops=` gives utilization.
 
@@ -82,6 +90,7 @@ def add_items(**items: float) -> None:
     _add_items(counts)
 
 
+@public
 def set_step(number: int) -> None:
     """Give the job's own number for the step under way, or else the next. Later steps count on."""
     if isinstance(number, bool) or not isinstance(number, numbers.Integral):
@@ -106,10 +115,10 @@ def _open_step() -> DeclaredStep | None:
 def _close_step(opened: DeclaredStep | None, error: BaseException | None) -> None:
     if opened is None:
         return
-    if isinstance(error, StopIteration):
+    if stored.is_a(error, StopIteration):
         opened.cancel()
     else:
-        opened.end(None if isinstance(error, SystemExit | GeneratorExit) else error)
+        opened.end(None if stored.is_a(error, SystemExit, GeneratorExit) else error)
 
 
 @guarded

@@ -1,5 +1,5 @@
-"""Where pickles made by earlier releases look for `DDPLoggingData`."""
+"""Where the earliest pickles look for `DDPLoggingData`."""
 
-from torch_otel.model.ddp_data import DDPLoggingData, ddp_logging_data
+from torch_otel.model.ddp_data import DDPLoggingData
 
-__all__ = ["DDPLoggingData", "ddp_logging_data"]
+__all__ = ["DDPLoggingData"]

@@ -11,19 +11,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch_otel.capture import guard, observing
+from torch_otel.capture import guard, observing, stored
 from torch_otel.capture.framework import Framework
 from torch_otel.capture.guard import guarded, warn_once
-from torch_otel.capture.observing import Call, Hook, hidden_from_warnings
-from torch_otel.capture.patches import Function, Patches
+from torch_otel.capture.lookalikes import Function, hidden_from_warnings
+from torch_otel.capture.observing import Call, Hook
+from torch_otel.capture.patches import Patches
 from torch_otel.capture.wait_counters import wait_counter
 from torch_otel.lifecycle import session
-from torch_otel.lifecycle.starting import attach, finish_child, start_child, stop
+from torch_otel.lifecycle.starting import attach, finish_child, start, stop
 
 if TYPE_CHECKING:
     from torch_otel.capture.batches import LoaderPass
     from torch_otel.capture.communication import Communication, Sequences
-    from torch_otel.capture.device import Event
     from torch_otel.capture.graphs import Graph, Graphs
     from torch_otel.capture.loop import DeclaredStep, Loop
     from torch_otel.capture.operations import Operation
@@ -35,7 +35,6 @@ __all__ = ["Call", "DataWait", "Hook", "Probe"]
 # For the instrumentors in this package. These may change from release to release.
 __all__ += [
     "DeclaredStep",
-    "Event",
     "Framework",
     "Function",
     "Graph",
@@ -48,8 +47,9 @@ __all__ += [
     "guarded",
     "hidden_from_warnings",
     "is_active",
-    "start_child",
+    "start",
     "stop",
+    "stored",
     "wait_counter",
     "warn_once",
 ]
@@ -131,7 +131,7 @@ class Probe:
         try:
             yield
         finally:
-            if step is not None and isinstance(call.error, StopIteration):
+            if step is not None and stored.is_a(call.error, StopIteration):
                 step.cancel()
             elif step is not None:
                 step.end(call.error)

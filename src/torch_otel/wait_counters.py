@@ -1,5 +1,5 @@
-"""Where pickles made by earlier releases look for a wait counter."""
+"""Where the earliest pickles look for a wait counter."""
 
-from torch_otel.capture.wait_counters import WaitCounter, wait_counter
+from torch_otel.capture.wait_counters import wait_counter
 
-__all__ = ["WaitCounter", "wait_counter"]
+__all__ = ["wait_counter"]

@@ -65,11 +65,20 @@ def not_traffic(rank):
     dist.all_reduce(ones(4))
 
 
+def rank_1_waits_for(action, rank):
+    """Rank 0 acts, and only then does rank 1. A barrier on another group lies between them."""
+    side = dist.new_group()
+    result = action() if rank == 0 else None
+    dist.barrier(side)
+    return action() if rank == 1 else result
+
+
 def completion(rank):
-    dist.barrier()
-    time.sleep(DELAY * rank)
-    work = dist.all_reduce(ones(1), async_op=True)
-    time.sleep(5 * DELAY)
+    work = rank_1_waits_for(lambda: dist.all_reduce(ones(1), async_op=True), rank)
+    completed = threading.Event()
+    work.get_future().add_done_callback(lambda _: completed.set())
+    completed.wait()
+    dist.broadcast(ones(1), 0)
     work.wait()
 
 
@@ -84,11 +93,13 @@ def no_future(rank):
 
 
 def outlives_its_step(rank):
-    with torch_otel.step():
-        time.sleep(DELAY * rank)
-        work = dist.all_reduce(ones(1), async_op=True)
-    torch_otel.flush()
-    work.wait()
+    def step():
+        with torch_otel.step():
+            work = dist.all_reduce(ones(1), async_op=True)
+        torch_otel.flush()
+        return work
+
+    rank_1_waits_for(step, rank).wait()
 
 
 def abandoned(rank):
@@ -103,16 +114,19 @@ def abandoned(rank):
 
 
 def timeout(rank):
-    group = dist.new_group(timeout=timedelta(seconds=2))
-    return (
-        _error_of(lambda: dist.all_reduce(ones(1), group=group)) if rank == 0 else time.sleep(2.5)
-    )
+    group, options = dist.new_group(), dist.AllreduceOptions()
+    options.timeout = timedelta(seconds=0.2)
+    error = _error_of(lambda: group.allreduce([ones(1)], options).wait()) if rank == 0 else None
+    dist.barrier()
+    return error
 
 
 def wait_timeout(rank):
-    time.sleep(rank)
-    work = dist.all_reduce(ones(1), async_op=True)
-    error = _error_of(lambda: work.wait(timedelta(seconds=0.1))) if rank == 0 else None
+    def start():
+        work = dist.all_reduce(ones(1), async_op=True)
+        return work, _error_of(lambda: work.wait(timedelta(seconds=0.1))) if rank == 0 else None
+
+    work, error = rank_1_waits_for(start, rank)
     work.wait()
     return error
 

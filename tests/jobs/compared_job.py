@@ -3,6 +3,7 @@
 import argparse
 import gc
 import io
+import os
 import random
 import time
 
@@ -19,6 +20,7 @@ parser.add_argument("--work", choices=["sleep", "matmul"], default="sleep")
 parser.add_argument("--steps", type=int, default=82)
 parser.add_argument("--batch", type=int, default=8)
 parser.add_argument("--bucket", type=int, default=25)
+parser.add_argument("--pause-at", type=int, nargs="*", default=[], help="until go-on-STEP exists")
 options = parser.parse_args()
 SAVE_EVERY = 10
 
@@ -63,6 +65,8 @@ samples = torch.ones(options.steps * options.batch, 8)
 ends = []
 gc.collect()  # on some versions the imports leave a full collection due, which takes several steps
 for step, batch in enumerate(DataLoader(samples, options.batch, collate_fn=collate)):
+    while step in options.pause_at and not os.path.exists(f"go-on-{step}"):
+        time.sleep(0.05)
     model(batch).backward()
     optimizer.step()
     ends.append(time.time())

@@ -12,10 +12,12 @@ import torch_otel
 
 torch_otel.instrument(trace_every=1)
 random.seed(0)
-while not os.path.exists("stop"):
+while True:
     with torch_otel.step():
         torch.ones(1)
         time.sleep(0.05)
+    if os.path.exists("stop"):
+        break
 tell("random", random.random())
 tell("ended", time.time())
 sys.exit(3)

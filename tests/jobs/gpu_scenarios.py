@@ -1,4 +1,4 @@
-"""Every way to wait on a GPU, on two ranks: gpu_scenarios.py BACKEND bare|instrumented [NAME...]
+"""Every way to wait on a GPU, on two ranks: gpu_scenarios.py BACKEND bare|instrumented|exact [NAME...]
 
 Each scenario is a run of its own that is named after it, and tells what the simulator counted.
 """
@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from pathlib import Path
 
 import gpu_tools
 import torch
@@ -20,14 +21,17 @@ import torch_otel
 from torch_otel.capture import device as device_clock
 
 FORWARD, BACKWARD, LATE, STEPS = 0.02, 0.03, 0.04, 6
-# Where the host paces the device, a busy machine's delays show, so all times are this much longer.
+# Where the host paces the device, its own delays show, so all times are this much longer.
 STRETCH = 3
 SCENARIOS = {}
 
 
-def scenario(paced_by_host=False, **settings):
+def scenario(paced_by_host=False, in_real_time=False, **settings):
+    """With no need of `in_real_time`, the `exact` way gives it an instant host: see the simulator's README."""
+
     def add(function):
-        SCENARIOS[function.__name__] = function, STRETCH if paced_by_host else 1, settings
+        stretch = STRETCH if paced_by_host else 1
+        SCENARIOS[function.__name__] = function, stretch, in_real_time, settings
         return function
 
     return add
@@ -222,7 +226,7 @@ def loader_waits_for_the_device():
     Learner().train(loader=DataLoader(torch.ones(STEPS), collate_fn=copy_that_waits))
 
 
-@scenario(paced_by_host=True)
+@scenario(paced_by_host=True, in_real_time=True)
 def slow_loader():
     def read(samples):
         torch.cuda.synchronize()
@@ -248,11 +252,11 @@ def timing_off():
     Learner().train(lambda: dist.all_reduce(ones()))
 
 
-@scenario()
+@scenario(in_real_time=True)
 def small_pool():
     most, device_clock.MOST_EVENTS = device_clock.MOST_EVENTS, 64
-    compute(2)
-    Learner(0, 0).train(lambda: dist.all_reduce(ones()), steps=40)
+    with gpu_tools.held():
+        Learner(0, 0).train(lambda: dist.all_reduce(ones()), steps=40)
     device_clock.MOST_EVENTS = most
 
 
@@ -318,23 +322,26 @@ def capture_on_a_thread():
     thread.join()
 
 
-@scenario(stall_timeout=0.6)
+@scenario(in_real_time=True, stall_timeout=0.6)
 def long_queue():
     """The host is blocked for much longer than the timeout, while the device works through steps."""
     Learner(0.1, 0.1).train(lambda: dist.all_reduce(ones()), steps=12)
     torch.cuda.synchronize()
 
 
-@scenario(stall_timeout=0.5)
+@scenario(in_real_time=True, stall_timeout=0.5)
 def stalled_stream():
     Learner(0, 0).train(lambda: dist.all_reduce(ones()), steps=3)
-    compute(2.5)
-    for _ in range(2):
-        dist.all_reduce(ones(), async_op=True).wait()
+    with gpu_tools.held():
+        for _ in range(2):
+            dist.all_reduce(ones(), async_op=True).wait()
+        folder = Path(os.environ["OTEL_PYTHON_TORCH_OUTPUT_DIR"], "stalled_stream")
+        while not any('issued\\": 5' in each.read_text() for each in folder.glob(f"rank{rank}.*")):
+            time.sleep(0.1)
     torch.cuda.synchronize()
 
 
-@scenario(paced_by_host=True)
+@scenario(paced_by_host=True, in_real_time=True)
 def gloo_on_the_host():
     """A GPU job that also talks through Gloo. The device is busy for part of rank 0's wait."""
     group = dist.new_group(backend="gloo")
@@ -354,10 +361,13 @@ if __name__ == "__main__":
     dist.init_process_group(backend)
     dist.all_reduce(ones())
     for name in filter(lambda name: not chosen or name in chosen, SCENARIOS):
-        function, stretch, settings = SCENARIOS[name]
+        function, stretch, in_real_time, settings = SCENARIOS[name]
         dist.barrier(device_ids=[device])
         before = counters()
-        if how == "instrumented":
+        os.environ.pop("SIMULATED_GPU_INSTANT_HOST", None)
+        if how == "exact" and not in_real_time:
+            os.environ["SIMULATED_GPU_INSTANT_HOST"] = "1"
+        if how != "bare":
             torch_otel.instrument(run_id=name, **settings)
         function()
         torch.cuda.synchronize()

@@ -1,5 +1,6 @@
 """What the GPU jobs share. They run on the simulated GPU and on a real one."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -27,6 +28,20 @@ def calibrate():
 
 def compute(seconds):
     torch.cuda._sleep(int(seconds * _cycles_a_second))
+
+
+@contextlib.contextmanager
+def held():
+    """The current stream gets no further until this ends. A real one is only kept busy for a while."""
+    if not SIMULATED:
+        compute(2.5)
+        yield
+        return
+    _library.simulated_gpu_hold(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+    try:
+        yield
+    finally:
+        _library.simulated_gpu_release()
 
 
 def counters():

@@ -1,5 +1,6 @@
 """Exercises the simulated GPU through torch, on two ranks, and tells what it saw."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -8,6 +9,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from gpu_tools import held
 from scenarios import tell
 
 COUNTERS = (
@@ -44,8 +46,9 @@ def around_compute(seconds):
 
 
 def streams():
-    start, end = around_compute(1)
-    done_at_once = end.query()
+    with held():
+        start, end = around_compute(0.1)
+        done_at_once = end.query()
     end.synchronize()
     return {"done_at_once": done_at_once, "done": end.query(), "ms": start.elapsed_time(end)}
 
@@ -94,14 +97,24 @@ def on_a_thread(call):
 def collectives():
     gathered = [None, None]
     dist.all_gather_object(gathered, f"from {rank}")
-    if rank == 1:
-        torch.cuda._sleep(10**9)
-    began = time.perf_counter()
-    dist.all_reduce(torch.ones(4, device="cuda"))
-    issued = time.perf_counter() - began
+    side = dist.new_group(backend="gloo")
+    with held() if rank == 1 else contextlib.nullcontext():
+        dist.all_reduce(torch.ones(4, device="cuda"))
+        is_done = torch.cuda.current_stream().query()
+        dist.barrier(side)
     torch.cuda.synchronize()
-    finished = time.perf_counter() - began
-    return {"gathered": gathered, "issued": issued, "finished": finished}
+    return {"gathered": gathered, "done": [is_done, torch.cuda.current_stream().query()]}
+
+
+def instant_host():
+    os.environ["SIMULATED_GPU_INSTANT_HOST"] = "1"
+    start, _ = around_compute(0.01)
+    torch.cuda.synchronize()
+    time.sleep(0.1)
+    _, end = around_compute(0.01)
+    end.synchronize()
+    del os.environ["SIMULATED_GPU_INSTANT_HOST"]
+    return start.elapsed_time(end)
 
 
 def starved():
@@ -109,23 +122,25 @@ def starved():
     tensor = torch.ones(4, device="cuda")
     dist.send(tensor, 0) if rank else dist.recv(tensor, 1)  # which sets up a communicator
     dist.barrier(device_ids=[rank])
-    torch.cuda._sleep(10**9)
-    dist.all_reduce(tensor)
-    start = recorded()
-    for _ in range(10):
-        torch.cuda._sleep(10**7 * (1 + rank))
-        dist.all_reduce(tensor, async_op=True).wait()
-        torch.cuda._sleep(10**7 * (2 - rank))
-        dist.send(tensor, 0) if rank else dist.recv(tensor, 1)
-    end = recorded()
-    pause = f"kill -STOP {os.getpid()}; sleep 2; kill -CONT {os.getpid()}"
+    side = dist.new_group(backend="gloo")
+    with held():
+        dist.all_reduce(tensor)
+        start = recorded()
+        for _ in range(10):
+            torch.cuda._sleep(10**7 * (1 + rank))
+            dist.all_reduce(tensor, async_op=True).wait()
+            torch.cuda._sleep(10**7 * (2 - rank))
+            dist.send(tensor, 0) if rank else dist.recv(tensor, 1)
+        end = recorded()
+        dist.barrier(side)
+    pause = f"kill -STOP {os.getpid()}; sleep 1; kill -CONT {os.getpid()}"
     subprocess.run(["sh", "-c", pause], check=True)
     end.synchronize()
     return start.elapsed_time(end)
 
 
 torch.cuda.set_device(rank)
-for scenario in (streams, counters, drift, capture):
+for scenario in (streams, counters, drift, capture, instant_host):
     tell(scenario.__name__, scenario())
 dist.init_process_group("nccl")
 for scenario in (collectives, starved):

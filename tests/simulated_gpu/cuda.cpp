@@ -20,6 +20,15 @@ template <class T> T& forever() { static T* it = new T; return *it; }
 using Lock = std::lock_guard<std::recursive_mutex>;
 #define LOCKED Lock lock(forever<std::recursive_mutex>())
 
+// An instant host's time moves only when it waits for the device, so the device's times depend on the program alone.
+static bool has_instant_host() { return getenv("SIMULATED_GPU_INSTANT_HOST"); }
+static Clock::time_point host_time(Clock::time_point waited_until = {}) {
+  static std::mutex mutex;
+  static Clock::time_point time = Clock::now();
+  std::lock_guard<std::mutex> lock(mutex);
+  return time = has_instant_host() ? std::max(time, waited_until) : Clock::now();
+}
+
 struct CUgraph_st { std::vector<Task> tasks; bool broken = false; cudaStreamCaptureMode mode; unsigned long long id; };
 
 struct CUstream_st {
@@ -31,7 +40,7 @@ struct CUstream_st {
 
   void push(Task task) {
     std::lock_guard<std::mutex> lock(mutex);
-    queue.push_back([task = std::move(task), issued = Clock::now()] { wait_until(issued), task(); });
+    queue.push_back([task = std::move(task), issued = host_time()] { wait_until(issued), task(); });
     if (!std::exchange(started, true)) std::thread([this] { run(); }).detach();
     changed.notify_all();
   }
@@ -45,9 +54,9 @@ struct CUstream_st {
     }
   }
   void drain() {
-    auto reached = std::make_shared<std::promise<void>>();
-    push([reached] { reached->set_value(); });
-    reached->get_future().wait();
+    auto reached = std::make_shared<std::promise<Clock::time_point>>();
+    push([reached] { reached->set_value(stream_time); });
+    host_time(reached->get_future().get());
   }
 };
 
@@ -67,7 +76,7 @@ class Recording {
   }
   bool query(bool timed) {
     std::lock_guard<std::mutex> lock(mutex);
-    if (timed && !reached) time = Clock::now();
+    if (timed && !reached && !has_instant_host()) time = Clock::now();
     return reached;
   }
   Clock::time_point wait() {
@@ -196,6 +205,19 @@ API cudaError_t cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t st
 }
 
 // Streams and events
+static std::atomic<long> releases;
+API void simulated_gpu_release() { releases++; }
+API void simulated_gpu_hold(cudaStream_t stream) {
+  enqueue(stream, [held = long(releases)] { poll_until([&] { return releases > held; }), wait_until(Clock::now()); });
+}
+static std::atomic<int> query_fault;
+static std::atomic<long> blocked_queries;
+API void simulated_gpu_fail_queries(int status) { query_fault = status; }  // -1 blocks them, until the next call
+API long simulated_gpu_blocked_queries() { return blocked_queries; }
+static cudaError_t planted_fault() {
+  if (query_fault < 0) blocked_queries++, poll_until([] { return query_fault >= 0; });
+  return cudaError_t(std::max(int(query_fault), 0));
+}
 API cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) { *s = new CUstream_st; return cudaSuccess; }
 API cudaError_t cudaStreamCreateWithFlags(cudaStream_t* s, unsigned) { *s = new CUstream_st; return cudaSuccess; }
 API cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { *priority = 0; return cudaSuccess; }
@@ -213,6 +235,7 @@ API cudaError_t cudaDeviceSynchronize() {
   return cudaSuccess;
 }
 API cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  if (cudaError_t fault = planted_fault()) return fault;
   stream = resolve(stream);
   std::lock_guard<std::mutex> lock(stream->mutex);
   return stream->queue.empty() ? cudaSuccess : cudaErrorNotReady;
@@ -251,6 +274,7 @@ API cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t e, unsigned
 }
 static bool passed(cudaEvent_t e) { return !e->recording || e->recording->query(e->timed); }
 API cudaError_t cudaEventQuery(cudaEvent_t e) {
+  if (cudaError_t fault = planted_fault()) return fault;
   LOCKED;
   event_queries++;
   count_if_outside_capture(e->capture);
@@ -261,7 +285,7 @@ API cudaError_t cudaEventSynchronize(cudaEvent_t e) {
   { LOCKED; count_if_outside_capture(e->capture); }
   if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;
   host_waits++;
-  if (auto recording = [&] { LOCKED; return e->recording; }()) recording->wait();
+  if (auto recording = [&] { LOCKED; return e->recording; }()) host_time(recording->wait());
   return cudaSuccess;
 }
 API cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {

@@ -4,6 +4,7 @@
 It has one thread and never initializes CUDA, so that forking it is safe.
 """
 
+import atexit
 import builtins
 import contextlib
 import ctypes
@@ -25,20 +26,29 @@ PRELOADED = (
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
+    "torch.distributed.run",
     "torch.distributed.tensor.parallel",
+    "google.protobuf.json_format",
+    "opentelemetry.exporter.otlp.proto.common.metrics_encoder",
+    "opentelemetry.instrumentation.instrumentor",
+    "opentelemetry.sdk.metrics.export",
+    "opentelemetry.sdk.trace.export",
 )
 PR_SET_CHILD_SUBREAPER = 36
+STATUS = "_FORK_SERVER_EXIT_STATUS"
 
 
 def preload():
     """Returns the environment variables that the imports set."""
     before, path = dict(os.environ), list(sys.path)
+    gc.disable()  # collections take a third of the imports' time
     for name in PRELOADED:
         importlib.import_module(name)
     sys.path[:] = path  # torch 2.8 adds a temporary folder
     # A fork that collects these objects copies all their pages, and pauses for up to a second.
     gc.collect()
     gc.freeze()
+    gc.enable()
     assert not sys.modules["torch"].cuda.is_initialized()
     return {name: value for name, value in os.environ.items() if before.get(name) != value}
 
@@ -106,25 +116,43 @@ def load_main(arguments):
     return compile(script.read_bytes(), script, "exec"), vars(main)
 
 
-if __name__ == "__main__":
-    if sys.path[0] == str(Path(__file__).resolve().parent):
-        del sys.path[0]
+def run(connection, set_by_imports):
+    """It returns only in a child, which then leaves through the interpreter's own exit."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    set_by_imports = preload()
-    request = serve(socket.socket(fileno=int(sys.argv[1])))
+    request = serve(connection)
     if request is None:
         kill_descendants()
         os._exit(0)  # unloading torch takes a second, and nothing here needs it
 
-    # The script runs at the top level, so that it leaves through the interpreter's own exit.
     become_new_process(request, set_by_imports)
     code, namespace = load_main(request["arguments"])
     if request["instrument"]:
         importlib.import_module("torch_otel").instrument()
     try:
         exec(code, namespace)
+        status = 0
     except BaseException as error:
-        error.__traceback__ = error.__traceback__.tb_next  # begin at the script's own frame
+        status = 1 if isinstance(error, Exception) else getattr(error, "code", "by a signal") or 0
+        error.__traceback__ = error.__traceback__.tb_next
+        sys.excepthook = from_the_scripts_frame(sys.excepthook, error.__traceback__)
         raise
     finally:
-        del code, namespace
+        os.environ[STATUS] = str(status)
+
+
+def leave_without_unloading():
+    """The last exit handler. Unloading torch would take longer than most of the scripts do."""
+    if (status := os.environ.get(STATUS, "")).isdecimal():
+        sys.stdout.flush(), sys.stderr.flush()
+        os._exit(int(status))
+
+
+def from_the_scripts_frame(hook, frames):
+    return lambda kind, error, _: hook(kind, error.with_traceback(frames), frames)
+
+
+if __name__ == "__main__":
+    if sys.path[0] == str(Path(__file__).resolve().parent):
+        del sys.path[0]
+    atexit.register(leave_without_unloading)
+    run(socket.socket(fileno=int(sys.argv[1])), preload())

@@ -1,8 +1,8 @@
 """Starts Python scripts as forks of a process that has already imported torch.
 
-A fork differs from a new process in four ways: torch is imported before anything else happens,
+A fork differs from a new process in five ways: torch is imported before anything else happens,
 the garbage collector passes over what that import made, the forks of one server share a hash seed,
-and their stacks have one more frame at the bottom.
+their stacks have more frames at the bottom, and they end once their exit handlers have run.
 """
 
 import atexit
@@ -25,15 +25,7 @@ _servers = {}  # the most recently used comes last
 
 def fork(arguments, *, environment, cwd, log, instrument):
     """Like `Popen([python, *arguments])`, where they begin with a script or with `-c`."""
-    request = {
-        "arguments": [str(word) for word in arguments],
-        "environment": environment,
-        "cwd": str(cwd),
-        "log": str(log),
-        "instrument": instrument,
-    }
-    server = _server_for(environment)
-    return ForkedProcess(server, server.ask(request), request["arguments"])
+    return _server_for(environment).fork(arguments, environment, cwd, log, instrument=instrument)
 
 
 def _server_for(environment):
@@ -53,19 +45,44 @@ def close_servers():
         _servers.popitem()[1].close()
 
 
-class ForkServer:
+class Connection:
     """The client's end of `fork_server.py`. Any thread may ask it.
 
     When the connection closes, even because this process was killed, the server kills everything
     that descends from it and exits.
     """
 
-    def __init__(self, variables):
+    def __init__(self, connection):
         self.running = set()  # the forks whose status has not been collected
         self._asking = threading.Lock()
+        self._connection, self._answers = connection, connection.makefile("rb")
+
+    def fork(self, arguments, environment, cwd, log, *, instrument):
+        request = {
+            "arguments": [str(word) for word in arguments],
+            "environment": environment,
+            "cwd": str(cwd),
+            "log": str(log),
+            "instrument": instrument,
+        }
+        return ForkedProcess(self, self.ask(request), request["arguments"])
+
+    def ask(self, request):
+        with self._asking:
+            self._connection.sendall(b"%s\n" % json.dumps(request).encode())
+            answer = self._answers.readline()
+        if not answer:
+            raise ConnectionError("the fork server has ended; its error is on standard error")
+        return json.loads(answer)
+
+
+class ForkServer(Connection):
+    """Starts a server of its own."""
+
+    def __init__(self, variables):
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
         self._owner = os.getpid()
-        self._connection, theirs = socket.socketpair()
-        self._answers = self._connection.makefile("rb")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(READ_AT_START)}
         with theirs:
             self._process = subprocess.Popen(
@@ -76,14 +93,6 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C must leave it to clean up
             )
-
-    def ask(self, request):
-        with self._asking:
-            self._connection.sendall(b"%s\n" % json.dumps(request).encode())
-            answer = self._answers.readline()
-        if not answer:
-            raise ConnectionError("the fork server has ended; its error is on standard error")
-        return json.loads(answer)
 
     def close(self):
         if os.getpid() == self._owner:  # and not a fork of the client, which shares the socket

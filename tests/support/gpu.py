@@ -37,7 +37,6 @@ def simulated():
 
     Where it can't run, this skips the calling test with the reason, or in CI fails it.
     """
-    programs.skip_if_quick()
     try:
         return variables()
     except Unavailable as error:
@@ -50,7 +49,6 @@ def for_ranks(ranks=2):
     """The same, or under `make test-gpu` the variables for this machine's real GPUs."""
     if not ON_HARDWARE:
         return simulated()
-    programs.skip_if_quick()
     count = _real_devices()
     if not count:
         pytest.fail("make test-gpu needs an NVIDIA GPU, and torch finds none")

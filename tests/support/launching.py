@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import json
 import os
 import re
@@ -13,11 +14,12 @@ import sysconfig
 import time
 from pathlib import Path
 
-from tests.support import forking, programs
+from tests.support import forking
 from tests.support.telemetry import Telemetry
 
 ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "jobs"
+FORKED_TORCHRUN = Path(__file__).with_name("forked_torchrun.py")
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 LAUNCHER = SCRIPTS / "opentelemetry-instrument"
 TORCH_OTEL = SCRIPTS / "torch-otel"
@@ -61,22 +63,51 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=240):
+    """The limit is only there to end a test that has failed."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
+        time.sleep(0.25)
     return result
 
 
-class Job:
+class Outcome:
+    """A job's log and output folder."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.out, self.log = self.folder / "out", self.folder / "log"
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def digests(self):
+        found = sorted(re.findall(r"digest rank=\d+ \w+", self.output))
+        assert found, self.output
+        return found
+
+    def results(self, key):
+        """What the ranks printed with `tell`, in the order of ranks."""
+        told = (json.loads(line) for line in re.findall(r"TOLD (.*)", self.output))
+        return [value for _, name, value in sorted(told, key=lambda t: t[0]) if name == key]
+
+    def read(self, run=None):
+        return Telemetry.read(self.out / (run or "."), run)
+
+    @functools.cached_property
+    def telemetry(self):
+        return self.read()
+
+
+class Job(Outcome):
     """Processes that write to one log and one output folder. Leaving the block kills them."""
 
     def __init__(self, folder):
-        programs.skip_if_quick()
-        self.folder = Path(folder)
+        super().__init__(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.out, self.log = self.folder / "out", self.folder / "log"
         self.processes = []
 
     def start(self, *command, **settings):
@@ -93,11 +124,12 @@ class Job:
         self.processes.append(process)
         return self
 
-    def launch(self, script, *arguments, ranks=2, **settings):
-        """Through the real launcher and torchrun."""
-        return self.start(
-            LAUNCHER, *torchrun(ranks), JOBS / script, *arguments, **TO_FILES | settings
-        )
+    def launch(self, script, *arguments, ranks=2, options=(), forked=True, **settings):
+        """Under torchrun, which takes `options`. `forked=False` is as for `ranks`."""
+        command, *words = *torchrun(ranks), *options, JOBS / script, *arguments
+        if forked:
+            return self.fork(FORKED_TORCHRUN, *words, **TO_FILES | settings)
+        return self.start(LAUNCHER, command, *words, **TO_FILES | settings)
 
     def fork(self, *arguments, instrument=False, **settings):
         """As `start(sys.executable, *arguments)`, but torch is already imported: see forking.py."""
@@ -131,7 +163,12 @@ class Job:
                 self.start(*python, JOBS / script, *arguments, **variables)
         return self
 
-    def wait(self, *, succeeds=True, faults=False, seconds=180):
+    def signal(self, number):
+        for process in self.processes:
+            process.send_signal(number)
+        return self
+
+    def wait(self, *, succeeds=True, faults=False, seconds=400):
         try:
             self.statuses = [process.wait(seconds) for process in self.processes]
         finally:
@@ -155,32 +192,6 @@ class Job:
     def __exit__(self, *exception):
         self.kill()
 
-    @property
-    def output(self):
-        return self.log.read_text(errors="replace")
-
-    @property
-    def digests(self):
-        found = sorted(re.findall(r"digest rank=\d+ \w+", self.output))
-        assert found, self.output
-        return found
-
-    def results(self, key):
-        """What the ranks printed with `tell`, in the order of ranks."""
-        told = (json.loads(line) for line in re.findall(r"TOLD (.*)", self.output))
-        return [value for _, name, value in sorted(told, key=lambda t: t[0]) if name == key]
-
-    def read(self, run=None):
-        telemetry = Telemetry.read(self.out / (run or "."))
-        telemetry.points = [
-            p for p in telemetry.points if run in (None, p.attributes.get("pytorch.run.id"))
-        ]
-        return telemetry
-
-    @functools.cached_property
-    def telemetry(self):
-        return self.read()
-
 
 def _descendants(pid):
     listed = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout
@@ -188,16 +199,27 @@ def _descendants(pid):
 
 
 def command(*arguments, **settings):
-    if arguments[:1] != ("report",):  # which only reads
-        programs.skip_if_quick()
     words = [str(word) for word in (TORCH_OTEL, *arguments)]
     return subprocess.run(
-        words, env=environment(**settings), capture_output=True, text=True, timeout=120
+        words, env=environment(**settings), capture_output=True, text=True, timeout=400
     )
 
 
+def in_process(*arguments):
+    """As `command`, for one that only reads."""
+    from torch_otel import cli
+
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = cli.main([str(word) for word in arguments])
+        except SystemExit as refusal:
+            status = refusal.code
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
 def report(source, *arguments):
-    result = command("report", "--json", *arguments, source)
+    result = in_process("report", "--json", *arguments, source)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

@@ -9,17 +9,8 @@ import pytest
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch-otel"
 CACHE = Path(os.environ.get("TORCH_OTEL_CACHE") or _CACHE)
 
-quick = False  # set by `pytest --quick`
-
-
-def skip_if_quick():
-    """Whatever starts a job, a server or a browser calls this first, so no test needs a marker."""
-    if quick:
-        pytest.skip("--quick launches nothing")
-
 
 def find(*names):
-    skip_if_quick()
     path = os.pathsep.join([str(CACHE / "bin"), os.environ["PATH"]])
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found

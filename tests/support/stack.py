@@ -4,6 +4,8 @@ import contextlib
 import json
 import socket
 import subprocess
+import threading
+import time
 import urllib.error
 import urllib.request
 from urllib.parse import urlencode
@@ -26,6 +28,26 @@ def address():
 def get(url, **query):
     with urllib.request.urlopen(f"{url}?{urlencode(query)}", timeout=120) as response:
         return json.load(response)
+
+
+@contextlib.contextmanager
+def sick_collector(kind):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if kind != "refusing":
+            server.listen()
+
+        def dribble():
+            with contextlib.suppress(OSError):
+                while True:
+                    with server.accept()[0] as client:
+                        for byte in b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n":
+                            client.send(bytes([byte]))
+                            time.sleep(0.3)
+
+        if kind == "slow":
+            threading.Thread(target=dribble, daemon=True).start()
+        yield f"http://127.0.0.1:{server.getsockname()[1]}"
 
 
 class Stack(contextlib.ExitStack):
@@ -73,7 +95,18 @@ class Stack(contextlib.ExitStack):
         self.serve(
             "otelcol", arguments, http, OTLP_GRPC_ADDRESS=grpc, OTLP_HTTP_ADDRESS=http, **variables
         )
-        return {"grpc": f"http://{grpc}", "http/protobuf": f"http://{http}"}
+        self.endpoints = {"grpc": f"http://{grpc}", "http/protobuf": f"http://{http}"}
+        return self.endpoints
+
+    def settings(self, protocol, name):
+        """Those that send a job of this name to the last Collector."""
+        return {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": self.endpoints[protocol],
+            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+            "OTEL_SERVICE_NAME": name,
+            "OTEL_METRIC_EXPORT_INTERVAL": 1000,
+            "run_id": name,
+        }
 
     def start_prometheus(self, every="1s", impatient=None):
         """`impatient` replaces text in the rules, whose minutes a test can't wait for."""

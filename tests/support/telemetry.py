@@ -1,5 +1,6 @@
 """Reads telemetry back, with none of the product's code."""
 
+import functools
 import json
 from collections import Counter
 from dataclasses import dataclass, field
@@ -53,27 +54,44 @@ class Point:
 
 class Telemetry:
     def __init__(self, documents):
-        self.spans, latest = [], {}
-        for process, document in documents:
+        self.spans, self._documents, self._run = [], list(documents), None
+        for _, document in self._documents:
             for resource in document.get("resourceSpans", ()):
                 service = _attributes(resource.get("resource", {})).get("service.name")
                 self.spans += [
                     _span(s, service) for scope in resource["scopeSpans"] for s in scope["spans"]
                 ]
-            for point in _points(document, process):
-                latest[process, point.name, json.dumps(point.attributes, sort_keys=True)] = point
         self.spans.sort(key=lambda span: span.start)
-        self.points = list(latest.values())
         self._by_id = {(span.trace, span.id): span for span in self.spans}
 
     @classmethod
-    def read(cls, folder):
-        return cls(
-            (path.name.rsplit(".", 3)[0], json.loads(line))
-            for path in sorted(Path(folder).rglob("*.jsonl"))
-            for line in path.read_text().splitlines(keepends=True)
-            if line.endswith("\n")
-        )
+    def read(cls, folder, run=None):
+        """With `run`, only its own points. Tests poll this, so metrics are parsed when asked for."""
+
+        def documents(lines):
+            return ((process, json.loads(line)) for process, line in lines)
+
+        def lines(signal):
+            return [
+                (path.name.rsplit(".", 3)[0], line)
+                for path in sorted(Path(folder).rglob(f"*.{signal}.*.jsonl"))
+                for line in path.read_text().splitlines(keepends=True)
+                if line.endswith("\n")
+            ]
+
+        telemetry = cls(documents(lines("traces")))
+        telemetry._documents, telemetry._run = documents(lines("metrics")), run
+        return telemetry
+
+    @functools.cached_property
+    def points(self):
+        latest = {
+            (process, point.name, json.dumps(point.attributes, sort_keys=True)): point
+            for process, document in self._documents
+            for point in _points(document, process)
+            if self._run in (None, point.attributes.get("pytorch.run.id"))
+        }
+        return list(latest.values())
 
     def named(self, name, **wanted):
         return [s for s in self.spans if s.name == name and _matches(s, wanted)]

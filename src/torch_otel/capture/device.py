@@ -25,12 +25,7 @@ _READ_EVERY_S = 1.0
 _MEMORY_EVERY_S = 1.0
 _CAPTURE_WAIT_S = 2.0
 
-
-class Event(Protocol):
-    """A device event with timing. Neither call may wait for the device."""
-
-    def query(self) -> bool: ...
-    def elapsed_time(self, later: Event, /) -> float: ...
+Event = object
 
 
 class Device(Protocol):
@@ -46,6 +41,9 @@ class Device(Protocol):
     def selected(self, index: int) -> contextlib.AbstractContextManager[object]:
         """Makes a device current for a while. A query could make a context on the current one."""
 
+    def adopt(self, index: int) -> bool:
+        """Makes it a thread of ours' device for good. False if queries there would keep the GIL."""
+
     def capturing(self) -> bool:
         """Whether this thread's current stream is being captured into a graph."""
 
@@ -53,6 +51,10 @@ class Device(Protocol):
     def current_stream(self, index: int) -> int: ...
     def is_busy(self, index: int, stream: int) -> bool: ...
     def event(self) -> Event: ...
+    def has_passed(self, event: Event) -> bool: ...
+
+    def seconds_between(self, earlier: Event, later: Event) -> float: ...
+
     def record(self, event: Event, index: int, stream: int) -> None: ...
     def memory(self, index: int) -> Memory: ...
 
@@ -150,21 +152,22 @@ class DeviceClock:
             try:
                 if not self.in_capture():
                     with device.selected(index):
-                        self._read()
+                        self._read(device)
             finally:
                 self._reading.release()
 
     @guarded
     def probe(self) -> None:
-        """Say where the compute stream stands. A wedged driver may never let this return."""
-        if self.device is None or self.index is None or not self.last_mark:
+        """Say where the compute stream stands, on a thread of ours. A wedged driver may keep it."""
+        device, index = self.device, self.index
+        if device is None or index is None or not self.last_mark:
             return
-        self.read()
         if self._reading.acquire(blocking=False):
             try:
-                if not self.in_capture():
+                if not self.captures and device.adopt(index):
+                    self._read(device)
                     next_mark = self._pending[0][0] if self._pending else None
-                    busy = bool(next_mark) or self.device.is_busy(self.index, self.compute_stream)
+                    busy = bool(next_mark) or device.is_busy(index, self.compute_stream)
                     self._add(Probed(self._now(), next_mark, busy))
             finally:
                 self._reading.release()
@@ -234,32 +237,33 @@ class DeviceClock:
         self._created += 1
         return device.event()
 
-    def _read(self) -> None:
+    def _read(self, device: Device) -> None:
         asked_at = self._now()
         marks, side_marks = [], []
-        pending, side_pending, free = self._pending, self._side_pending, self._free
-        anchor, time = self._anchor, self._anchor_time
-        while pending and pending[0][1].query():
-            host_time, event = pending.popleft()
-            if anchor is None:
-                time = host_time - self._alignment.offset
-            else:
-                time += anchor.elapsed_time(event) / 1000
-                free.append(anchor)
-            anchor = event
-            marks.append((host_time, time))
-        while anchor is not None and side_pending and side_pending[0][1].query():
-            host_time, event = side_pending.popleft()
-            side_marks.append((host_time, time + anchor.elapsed_time(event) / 1000))
-            free.append(event)
-        if marks:
-            self._alignment.reached(marks)
-        if pending:
-            self._alignment.unreached(pending[0][0], asked_at)
-        self._anchor, self._anchor_time = anchor, time
-        self._unread, self._read_at = 0, asked_at
-        if marks or side_marks:
-            self._add(Reached(marks, side_marks, self._alignment.offset))
+        pending, side_pending = self._pending, self._side_pending
+        try:
+            while pending and device.has_passed(pending[0][1]):
+                host_time, event = pending.popleft()
+                if self._anchor is None:
+                    self._anchor_time = host_time - self._alignment.offset
+                else:
+                    self._anchor_time += device.seconds_between(self._anchor, event)
+                    self._free.append(self._anchor)
+                self._anchor = event
+                marks.append((host_time, self._anchor_time))
+            while self._anchor and side_pending and device.has_passed(side_pending[0][1]):
+                host_time, event = side_pending.popleft()
+                seconds = device.seconds_between(self._anchor, event)
+                side_marks.append((host_time, self._anchor_time + seconds))
+                self._free.append(event)
+        finally:  # what was read before the device failed still holds
+            if marks:
+                self._alignment.reached(marks)
+            if pending:
+                self._alignment.unreached(pending[0][0], asked_at)
+            self._unread, self._read_at = 0, asked_at
+            if marks or side_marks:
+                self._add(Reached(marks, side_marks, self._alignment.offset))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -19,3 +20,7 @@ class Framework(NamedTuple):
     is_compiling: Callable[[], bool]
     skip_frame: Callable[[Callable[..., Any], bool], object]
     """Keeps the compiler out of a function, and optionally out of what it calls."""
+    without_overrides: Callable[[], AbstractContextManager[object]]
+    """In it, reading a tensor's shape or type runs no `__torch_function__` of the job's."""
+    is_device_error: Callable[[Exception], bool]
+    """Whether the device raised it for earlier work of the job's, such as a kernel that failed."""

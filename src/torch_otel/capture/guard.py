@@ -19,6 +19,8 @@ errors: Counter[str] = Counter()
 """Faults by part: the `torch_otel.errors` metric."""
 dropped: Counter[str] = Counter()
 """What a limit made us leave out, by kind: the `torch_otel.dropped` metric."""
+is_the_jobs: Callable[[Exception], bool] | None = None
+"""Takes the errors that we only happen to meet first, such as a failed kernel's."""
 _in_a_row: dict[str, int] = {}
 _said: set[str] = set()
 
@@ -38,8 +40,9 @@ def guarded(function: Callable[P, T], name: str | None = None) -> Callable[P, T 
             return None
         try:
             result = function(*args, **kwargs)
-        except Exception:
-            report_fault(part)
+        except Exception as error:
+            if not (is_the_jobs and is_the_jobs(error)):
+                report_fault(part)
             return None
         if _in_a_row:
             _in_a_row.pop(part, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+from torch_otel.capture import stored
 from torch_otel.capture.batches import Fetch, LoaderPass, Size
 from torch_otel.capture.graphs import Graphs
 from torch_otel.capture.recorder import Recorder
@@ -69,9 +70,9 @@ class Loop:
         """`opening` is `iter(loader)`, and `StopIteration` is the loader's end."""
         steps = self._here()
         steps.fetching = False
-        if error is None or isinstance(error, StopIteration):
+        if error is None or stored.is_a(error, StopIteration):
             fetch = Fetch(loader, start, steps.mark(), opening, not loader.fetched_at)
-            size = None if opening or error else Size(samples, tokens)
+            size = None if opening or error is not None else Size(samples, tokens)
             steps.fetched(fetch, size, under_no_grad=under_no_grad)
 
     def loader_started_workers(self, pids: list[int]) -> None:

@@ -7,8 +7,9 @@ import os
 import re
 from pathlib import Path
 
+from torch_otel.capture import stored
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Memory
+from torch_otel.model.records import Attributes, Failure, Memory
 
 _NO_LIMIT = 1 << 60  # cgroup v1 writes "unlimited" as a huge number
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
@@ -42,9 +43,10 @@ def mapped_files() -> int:
 
 
 def ran_out(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
+    if stored.is_a(error, MemoryError) or "OutOfMemory" in type(error).__name__:
         return True
-    return isinstance(error, RuntimeError) and any(s in str(error).lower() for s in _OUT_OF_MEMORY)
+    message = Failure.of(error).message.lower() if stored.is_a(error, RuntimeError) else ""
+    return any(words in message for words in _OUT_OF_MEMORY)
 
 
 def oom_kills() -> int | None:

@@ -5,16 +5,19 @@ The wrappers are plain functions, which Dynamo traces through. A wrapt proxy wou
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any
+from weakref import WeakSet
 
+from torch_otel.capture import lookalikes
+from torch_otel.capture.framework import Framework
 from torch_otel.capture.guard import guarded, part_name
-from torch_otel.capture.patches import Function, Patches
-
-F = TypeVar("F", bound=Function)
-_HIDDEN = " (hidden from warnings, as importlib._bootstrap is)"
+from torch_otel.capture.lookalikes import Function, hidden_from_warnings
+from torch_otel.capture.patches import Patches
 
 
 class Call:
@@ -23,67 +26,65 @@ class Call:
     It belongs to the calling thread, and must not be kept, since it holds the job's tensors.
     """
 
-    __slots__ = ("args", "error", "kwargs", "result")
+    __slots__ = ("_names", "args", "error", "keywords", "result")
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+    def __init__(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], names: tuple[str, ...] = ()
+    ) -> None:
+        self.args, self.keywords, self._names = args, keywords, names
         self.result: Any = None
         self.error: BaseException | None = None
 
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """Every argument that has a name, however the caller gave it."""
+        return {**dict(zip(self._names, self.args, strict=False)), **self.keywords}
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+        if position < len(self.args):
+            return self.args[position]
+        return self.keywords.get(name, default)
 
     def replace(self, position: int, name: str, value: object) -> None:
         if position < len(self.args):
             self.args = (*self.args[:position], value, *self.args[position + 1 :])
         else:
-            self.kwargs = {**self.kwargs, name: value}
+            self.keywords = {**self.keywords, name: value}
 
 
 Hook = Callable[[Call], Iterator[None] | None]
 """A plain function runs before the call. A generator runs the call at its one `yield`."""
 
 
-def _is_compiling() -> bool:
-    return False
+_is_compiling: Callable[[], bool] = bool
+_without_overrides: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
-def respect_compiler(
-    is_compiling: Callable[[], bool], skip: Callable[[Function, bool], object]
-) -> None:
-    """Keep hooks out of a compiler. `skip` exempts a function's code, and optionally its callees."""
-    global _is_compiling
-    _is_compiling = is_compiling
+def respect(framework: Framework) -> None:
+    """Keep hooks out of the framework's compiler, and the job's overrides out of hooks."""
+    global _is_compiling, _without_overrides
+    _is_compiling, _without_overrides = framework.is_compiling, framework.without_overrides
+    skip = framework.skip_frame
+    lookalikes.on_forwarder = lambda forwarder: skip(forwarder, False)
     # All wrappers share one code object, and so do all guards.
     skip(observed(Patches(), len, lambda call: None), False)
-    skip(guarded(respect_compiler), True)
-
-
-def hidden_from_warnings(function: F) -> F:
-    """`warnings.warn(stacklevel=2)` would name our wrapper, where it should name the user's line.
-
-    Python's only way to pass over a frame, in `warnings` and `logging` alike, is the one for its
-    import machinery: a file name with both of those words. Tracebacks still find the source.
-    """
-    function.__code__ = _hidden(function.__code__)
-    return function
-
-
-@functools.cache
-def _hidden(code: Any) -> Any:
-    return code.replace(co_filename=code.co_filename + _HIDDEN)
+    skip(guarded(respect), True)
 
 
 def observed(patches: Patches, original: Function, hook: Hook) -> Function:
     """`original`, with `hook` around it. The hook's `finally` blocks run whatever happens."""
+    code = original.__code__ if type(original) is FunctionType else None
+    names = code.co_varnames[: code.co_argcount] if code else ()
 
     def before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Iterator[None]] | None:
-        call = Call(args, kwargs)
-        rest = hook(call)
-        return (call, rest) if rest is not None and next(rest, True) is None else None
+        call = Call(args, kwargs, names)
+        with _without_overrides():
+            rest = hook(call)
+            return (call, rest) if rest is not None and next(rest, True) is None else None
 
     def after(rest: Iterator[None]) -> bool:
-        return next(rest, True) is True
+        with _without_overrides():
+            return next(rest, True) is True
 
     def clean_up(rest: Iterator[None]) -> None:
         if isinstance(rest, Generator):
@@ -100,7 +101,7 @@ def observed(patches: Patches, original: Function, hook: Hook) -> Function:
             return original(*args, **kwargs)
         call, rest = state
         try:
-            call.result = original(*call.args, **call.kwargs)
+            call.result = original(*call.args, **call.keywords)
         except BaseException as error:
             call.error = error
             raise
@@ -110,7 +111,6 @@ def observed(patches: Patches, original: Function, hook: Hook) -> Function:
             call.error = None  # or the exception and its frames would form a cycle
         return call.result
 
-    wrapper.observed_by = patches  # type: ignore[attr-defined]
     return wrapper
 
 
@@ -118,9 +118,19 @@ def observe(patches: Patches, owner: Any, name: str, hook: Hook) -> None:
     patches.wrap(owner, name, lambda original: observed(patches, original, hook))
 
 
+class _PicklesUnwrapped(functools.partial[Any]):
+    """Ray sends a class of the job's script by value, and must find none of our state in it."""
+
+    original: Function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.original,)
+
+
 def observe_subclasses(patches: Patches, base: type, name: str, hook: Hook) -> None:
     """Observe a method in every subclass, now and to come. A `super()` call is part of its caller."""
     local = threading.local()
+    observing: WeakSet[Function] = WeakSet()
 
     @functools.wraps(hook)
     def outermost(call: Call) -> Iterator[None]:
@@ -137,28 +147,34 @@ def observe_subclasses(patches: Patches, base: type, name: str, hook: Hook) -> N
         finally:
             local.inside = False
 
+    def wrap_method(original: Function) -> Function:
+        wrapper = _PicklesUnwrapped(observed(patches, original, outermost))
+        wrapper.original = original
+        return wrapper
+
     @guarded
     def patch(cls: Any) -> None:
         # An `__init__` of our making would stop `dataclass` from adding its own.
         method = vars(cls).get(name) if name == "__init__" else getattr(cls, name, None)
-        plain = isinstance(method, type(patch)) and not getattr(
-            method, "__isabstractmethod__", False
-        )
-        if plain and getattr(method, "observed_by", None) is not patches:
-            observe(patches, cls, name, outermost)
+        plain = type(method) is FunctionType and not getattr(method, "__isabstractmethod__", False)
+        if plain and method not in observing:
+            patches.wrap(cls, name, wrap_method)
+            observing.add(getattr(cls, name))
         for subclass in cls.__subclasses__():
             patch(subclass)
 
-    inherited = vars(base).get("__init_subclass__")
+    own = vars(base).get("__init_subclass__")
 
     @hidden_from_warnings
-    def init_subclass(cls: type, /, **kwargs: Any) -> None:
-        if inherited is None:
-            super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+    def init_subclass(cls: type, /, *args: Any, **kwargs: Any) -> None:
+        if own is None:
+            super(base, cls).__init_subclass__(*args, **kwargs)  # type: ignore[arg-type]
         else:
-            inherited.__get__(None, cls)(**kwargs)
+            own.__get__(None, cls)(*args, **kwargs)
         if patches.active:
             patch(cls)
 
     patch(base)
-    patches.replace(base, "__init_subclass__", classmethod(init_subclass))
+    patches.replace(
+        base, "__init_subclass__", lookalikes.class_method(base.__init_subclass__, init_subclass)
+    )

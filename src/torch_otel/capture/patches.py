@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import sys
+import inspect
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-import wrapt
-
+from torch_otel.capture import imports, lookalikes
 from torch_otel.capture.guard import guarded, report_fault, warn_once
+from torch_otel.capture.lookalikes import Function
 
-Function = Callable[..., Any]
 _ABSENT = object()
-_scripts: list[dict[str, Any]] = []
+_METHOD_KINDS = ("staticmethod", "classmethod", "instancemethod")
+"""They hold a function and say how it binds. The last is pybind11's, and has no public name."""
 
 
 class Patches:
@@ -39,27 +38,34 @@ class Patches:
                 except Exception:
                     report_fault(f"install.{module}")
 
-        wrapt.register_post_import_hook(hook, module)
+        imports.after_import(module, hook)
 
     def wrap(self, owner: Any, name: str, make: Callable[[Function], Function]) -> None:
-        """Replace a function or method with `make(original)`."""
+        """Send the calls of a function or method to `make(original)`. It looks as it did."""
         label = f"{getattr(owner, '__name__', type(owner).__name__).rpartition('.')[2]}.{name}"
         original = getattr(owner, name, None)
         if original is None:
             self.lacks(label)
             return
-        wrapper = functools.wraps(original)(make(original))
-        if isinstance(owner, ModuleType):
-            # `from torch.distributed import new_group` may run before us, or before the undo.
-            _rebind(name, original, wrapper)
-            home = sys.modules.get(original.__module__)
-            if home is not owner and getattr(home, name, None) is wrapper:
-                # Pickle finds a function in its module, and must find both the old and the new.
-                setattr(home, name, original)
-                wrapper.__module__ = owner.__name__
-            self.on_undo(lambda: _rebind(name, wrapper, original))
+
+        def stand_in(function: Function) -> Any:
+            return lookalikes.stand_in(function, make(function))
+
+        if isinstance(owner, type):
+            stored = inspect.getattr_static(owner, name)
+            is_held = type(stored).__name__ in _METHOD_KINDS
+            wrapped = type(stored)(stand_in(stored.__func__)) if is_held else stand_in(stored)
+            if name not in vars(owner) and type(wrapped) is FunctionType:
+                # Pickle finds a function by these two, and would find the one that it inherits.
+                wrapped.__module__ = owner.__module__
+                wrapped.__qualname__ = f"{owner.__qualname__}.{name}"
+            self.replace(owner, name, wrapped)
+        elif type(original) is MethodType:
+            self.replace(owner, name, MethodType(stand_in(original.__func__), original.__self__))
+        elif type(original) is FunctionType:
+            self.on_undo(lookalikes.divert(original, make))
         else:
-            self.replace(owner, name, wrapper)
+            self.replace(owner, name, stand_in(original))
         self.applied.append(label)
 
     def replace(self, owner: Any, name: str, value: object) -> None:
@@ -92,21 +98,3 @@ class Patches:
 @guarded
 def _run(undo: Callable[[], object]) -> None:
     undo()
-
-
-def _rebind(name: str, old: object, new: object) -> None:
-    # Not getattr or vars: a lazy module would answer them by importing.
-    namespaces = [
-        ModuleType.__getattribute__(module, "__dict__")
-        for module in list(sys.modules.values())
-        if issubclass(type(module), ModuleType)
-    ]
-    for namespace in (*namespaces, *_scripts):
-        if namespace.get(name) is old:
-            namespace[name] = new
-
-
-def note_script(namespace: dict[str, Any]) -> None:
-    """In a spawned process, a script's functions have globals that belong to no module."""
-    if namespace.get("__name__") == "__mp_main__":
-        _scripts[:] = [namespace]

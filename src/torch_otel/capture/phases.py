@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from torch_otel.capture import stored
 from torch_otel.capture.batches import Fetch
 from torch_otel.model.records import Began, Failure, Finished, Record, Spent, Thread
 
@@ -28,8 +29,8 @@ class Phases:
         return self.current
 
     def end(self, phase: Began, now: float, error: BaseException | None) -> None:
-        failed = error is not None and not isinstance(error, StopIteration)
-        self._add(Finished(phase, now, Failure.of(error) if error and failed else None))
+        failure = None if error is None or stored.is_a(error, StopIteration) else Failure.of(error)
+        self._add(Finished(phase, now, failure))
         self.current, self.free_since = None, now
 
     def discard(self) -> None:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import enum
 import functools
 import gc
-import linecache
+import itertools
+import operator
 import os
 import sys
 import sysconfig
 import threading
 import traceback
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from torch_otel.model.records import Place
 
@@ -57,39 +60,34 @@ def of_thread(ident: int) -> Place | None:
     return innermost(own)
 
 
-def loops_around(stack: traceback.StackSummary) -> list[str]:
-    """The `for` and `while` statements that a stack is inside, going by the source's indentation."""
-    loops = []
-    for frame in stack:
-        if _owner(frame.filename) is _Owner.PLUMBING:
-            continue
-        depth = None
-        for number in range(frame.lineno or 0, 0, -1):
-            line = linecache.getline(frame.filename, number)
-            code = line.lstrip()
-            indent = len(line) - len(code)
-            if not code or code.startswith(("#", ")")) or (depth is not None and indent >= depth):
-                continue
-            depth = indent
-            if code.startswith(("for ", "while ")):
-                loops.append(f"{os.path.basename(frame.filename)}:{number}")
-            if not depth or code.startswith(("def ", "async def ")):
-                break
-    return loops
+def stack_of(frame: FrameType | None) -> list[Place]:
+    """Outermost first."""
+    return Place.all_of(traceback.walk_stack(frame))[::-1] if frame else []
+
+
+def is_plumbing(file: str) -> bool:
+    return _owner(file) is _Owner.PLUMBING
 
 
 def all_frames() -> dict[int, FrameType]:
     """Of the other threads. The caller's own would form a cycle that keeps all of them alive."""
-    # Python 3.11 can deadlock if it collects garbage in there (CPython's gh-106883).
-    if pausing := sys.version_info[:2] == (3, 11) and gc.isenabled():
-        gc.disable()
-    try:
-        frames = sys._current_frames()
-    finally:
-        if pausing:
-            gc.enable()
+    frames = _current_frames()
     del frames[threading.get_ident()]
     return frames
+
+
+def _current_frames() -> dict[int, FrameType]:
+    if sys.version_info[:2] != (3, 11):
+        return sys._current_frames()
+    # Python 3.11 can deadlock if it collects garbage in there (CPython's gh-106883), so we pause the
+    # collector. One `list` call runs it all in C, where no other thread can see that, or lose a
+    # `gc.disable()` of its own.
+    before, after = itertools.tee(map(operator.call, [gc.isenabled]))
+    actions: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
+    results = list(
+        map(operator.call, itertools.compress(actions, itertools.chain(before, [True], after)))
+    )
+    return results.pop(len(results) // 2)  # type: ignore[no-any-return]
 
 
 def _is_autograds(frame: FrameType) -> bool:

@@ -10,6 +10,7 @@ from time import perf_counter_ns
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch_otel.capture import guard
+from torch_otel.model.public import public
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_NAMES = 64
@@ -90,6 +91,7 @@ sources: list[Callable[[], list[Reading] | None]] = []
 """Counters kept elsewhere, read only at collection."""
 
 
+@public
 def wait_counter(name: str) -> WaitCounter:
     """Count the calls, total time and currently active waits of a block or function."""
     try:

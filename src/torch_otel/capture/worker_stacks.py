@@ -7,18 +7,18 @@ opens through /proc. So it needs Linux.
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
 from torch_otel.capture import places
 from torch_otel.capture.guard import guarded
-from torch_otel.model.limits import MOST_TEXT
+from torch_otel.model.records import Place
 
 _NAME = "torch-otel-worker-stack"
 _LOOKS_IN_A_TIMEOUT = 3
@@ -33,14 +33,14 @@ def publish(stall_timeout: float) -> None:
         ).start()
 
 
-def first_busy(pids: Iterable[int]) -> str:
+def first_busy(pids: Iterable[int]) -> list[Place]:
     """In the rank: the stack of a worker that was making a batch, if any was."""
     for pid in pids:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):  # it may be half written
             for path in Path(f"/proc/{pid}/fd").iterdir():
-                if _NAME in os.readlink(path) and (text := path.read_text(errors="replace")):
-                    return text
-    return ""
+                if _NAME in os.readlink(path) and (stack := json.loads(path.read_bytes())):
+                    return [Place(*frame) for frame in stack]
+    return []
 
 
 @guarded
@@ -50,20 +50,15 @@ def _keep_writing(ident: int, every_s: float) -> None:
         descriptor, path = tempfile.mkstemp(prefix=_NAME)  # conda's Python has no `memfd_create`
         os.unlink(path)
         while True:
-            text = _making_a_batch(ident).encode(errors="replace")
+            text = json.dumps(_making_a_batch(ident)).encode()
             os.pwrite(descriptor, text, 0)
             os.ftruncate(descriptor, len(text))
             time.sleep(max(every_s, 0.1))
 
 
-def _making_a_batch(ident: int) -> str:
+def _making_a_batch(ident: int) -> list[Place]:
     """The frames below the worker's own loop. Empty while it only waits to be asked for a batch."""
-    frame = places.all_frames().get(ident)
-    stack = list(traceback.extract_stack(frame)) if frame else []
-    loop = max(
-        (i for i, each in enumerate(stack) if each.name == "_worker_loop"), default=len(stack)
-    )
-    below = stack[loop + 1 :]
-    if not below or below[0].filename.endswith("queues.py"):
-        return ""
-    return "".join(traceback.format_list(below))[-MOST_TEXT:]
+    stack = places.stack_of(places.all_frames().get(ident))
+    loops = (i for i, each in enumerate(stack) if each.function == "_worker_loop")
+    below = stack[max(loops, default=len(stack)) + 1 :]
+    return below if below and not below[0].file.endswith("queues.py") else []

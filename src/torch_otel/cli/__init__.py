@@ -19,8 +19,7 @@ _RUN = "a run or attempt id, or the start of one (the newest)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    arguments = parser.parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         status: int = arguments.action(arguments)
         sys.stdout.flush()
@@ -33,6 +32,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status
+
+
+def _parse(given: list[str]) -> argparse.Namespace:
+    """argparse never sees a job's words after `--`, since it takes some for abbreviations of ours."""
+    if given[:1] != ["run"] or "--" not in given:
+        return _parser().parse_args(given)
+    dashes = given.index("--")
+    arguments = _parser().parse_args(given[:dashes])
+    # In `run python train.py -- more`, the dashes are the job's.
+    arguments.command += given[dashes:] if arguments.command else given[dashes + 1 :]
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:

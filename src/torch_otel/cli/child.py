@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torch_otel.model import settings
+from torch_otel.report.errors import InputError
 
 _PASSED_ON = [
     getattr(signal, name)
@@ -39,9 +42,10 @@ def run(
     receipts.touch()
     environment = {**environment, settings.RUNNER_SIGNALS: f"{os.getpid()} {receipts}"}
     with _witness(receipts), receipts.open("rb", buffering=0) as received:
-        job = subprocess.Popen(
-            command, env=environment, close_fds=False, preexec_fn=_dying_with_us()
-        )
+        try:
+            job = _start(command, environment)
+        except OSError as error:
+            raise InputError(f"{command[0]}: can't be started: {error.strerror}") from None
         relay = _Relay(job.send_signal, received.read)
         before = {n: signal.signal(n, lambda number, _: relay.add(number)) for n in _PASSED_ON}
         try:
@@ -54,6 +58,21 @@ def run(
             for number, handler in before.items():
                 signal.signal(number, handler)
     return job.returncode if job.returncode >= 0 else 128 - job.returncode
+
+
+def _start(command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    def start(words: list[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            words, env=environment, close_fds=False, preexec_fn=_dying_with_us()
+        )
+
+    try:
+        return start(command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        # As a shell runs a script that has no `#!` line.
+        return start(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]])
 
 
 class _Relay:

@@ -7,8 +7,10 @@ import json
 import sys
 import threading
 import time
+from concurrent.futures import wait
 from pathlib import Path
 
+from torch_otel.capture import bounded
 from torch_otel.cli import reading, report
 from torch_otel.report import rules, words
 from torch_otel.report.analysis import Analysis
@@ -18,6 +20,7 @@ from torch_otel.report.render import summary, terminal
 from torch_otel.report.render.progress import Progress
 
 _PEERS_STALL_WITHIN_S = 4.0
+_BLOCKED_FOR_S = 1.5
 
 
 class Reporter:
@@ -44,8 +47,6 @@ class Reporter:
 
     def finish(self, status: int) -> None:
         self._read_notes()
-        if self._thread:
-            self._thread.join()
         if not self._recorded:
             print(
                 "torch-otel: nothing was recorded: no collective, step or checkpoint ran",
@@ -53,14 +54,29 @@ class Reporter:
             )
         if not self._folders:
             return
-        try:
-            with Progress() as progress:
-                loaded = sources.load(list(map(str, self._folders)), on_progress=progress.update)
-            loaded.status = status
-            print(flush=True)
-            report.show(loaded, html=self._folder_of(loaded.run.run_id) / "report.html")
-        except Exception as error:
-            print(f"torch-otel: no report: {words.printable(str(error))}", file=sys.stderr)
+        used = time.process_time()
+        reporting = bounded.within(_BLOCKED_FOR_S, lambda: self._report(status))
+        # A long run takes long to read, and uses the processor. A hung disk doesn't.
+        while not reporting.done() and time.process_time() - used > _BLOCKED_FOR_S / 50:
+            used = time.process_time()
+            wait([reporting], _BLOCKED_FOR_S)
+        if not reporting.done():
+            folder = next(iter(self._folders))
+            why = f"{folder} doesn't answer. Once it does, run: torch-otel report {folder}"
+        elif (error := reporting.exception()) is not None:
+            why = str(error)
+        else:
+            return
+        print(f"torch-otel: no report: {words.printable(why)}", file=sys.stderr)
+
+    def _report(self, status: int) -> None:
+        if self._thread:
+            self._thread.join()
+        with Progress() as progress:
+            loaded = sources.load(list(map(str, self._folders)), on_progress=progress.update)
+        loaded.status = status
+        print(flush=True)
+        report.show(loaded, html=self._folder_of(loaded.run.run_id) / "report.html")
 
     def _folder_of(self, run_id: str) -> Path:
         from torch_otel.export.files import run_folder

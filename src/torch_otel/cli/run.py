@@ -11,17 +11,19 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from torch_otel.capture import bounded
 from torch_otel.cli import child
 from torch_otel.cli.reporter import Reporter
 from torch_otel.model import settings
 from torch_otel.report import words
 from torch_otel.report.errors import InputError
 
-_LAUNCHER = "from opentelemetry.instrumentation.auto_instrumentation import run; run()"
+_BOOTSTRAP = Path(__file__).with_name("bootstrap")
+_FOLDER_ANSWERS_WITHIN_S = 5.0
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = arguments.command
     if not command:
         raise InputError(
             "run needs a command, as in: torch-otel run -- torchrun --nproc-per-node 2 train.py"
@@ -38,6 +40,8 @@ def launch(command: list[str], out: str | None, defaults: dict[str, str]) -> int
     if executable is None:
         hint = f"; did you mean: python {command[0]}" if command[0].endswith(".py") else ""
         raise InputError(f"{command[0]}: no such command{hint}")
+    if shutil.which(command[0]) != executable:
+        command = [executable, *command[1:]]
     folder = _output_folder(out)
     if "service.name=" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
         defaults = {name: value for name, value in defaults.items() if name != "OTEL_SERVICE_NAME"}
@@ -45,17 +49,16 @@ def launch(command: list[str], out: str | None, defaults: dict[str, str]) -> int
         notes = Path(scratch, "notes")
         environment = {
             "OTEL_LOGS_EXPORTER": "none",
+            **_protocols(),
             **defaults,
             **os.environ,
             **_exporters(),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.getenv("PYTHONPATH")])),
             settings.PREFIX + "OUTPUT_DIR": str(folder),
             settings.RUNNER_NOTES: str(notes),
         }
-        reporter, launcher = (
-            Reporter(notes),
-            [sys.executable, "-c", _LAUNCHER, executable, *command[1:]],
-        )
-        status = child.run(launcher, environment, Path(scratch), reporter.watch)
+        reporter = Reporter(notes)
+        status = child.run(command, environment, Path(scratch), reporter.watch)
         reporter.finish(status)
     return status
 
@@ -72,18 +75,34 @@ def _exporters() -> dict[str, str]:
     }
 
 
+def _protocols() -> dict[str, str]:
+    """Or the SDK's set-up would choose gRPC, whatever the endpoint."""
+    from torch_otel.export import otlp
+
+    return {
+        f"OTEL_EXPORTER_OTLP_{signal_name.upper()}_PROTOCOL": otlp.protocol(signal_name)
+        for signal_name in ("traces", "metrics")
+        if otlp.endpoint(signal_name)
+    }
+
+
 def _output_folder(chosen: str | None) -> Path:
     """One that was asked for by name must work. Otherwise the job matters more than where we write."""
     folder = Path(chosen or settings.load().output_dir).expanduser().absolute()
-    try:
+
+    def try_it() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        problem = f"{folder}: can't make the output folder: {error.strerror}"
-        if chosen and not folder.is_dir():
-            raise InputError(problem) from None
-        folder = Path(tempfile.mkdtemp(prefix="torch-otel-runs-"))
-        print(f"torch-otel: {words.printable(f'{problem}; writing to {folder}')}", file=sys.stderr)
+
+    trying = bounded.within(_FOLDER_ANSWERS_WITHIN_S, try_it)
+    error = trying.exception() if trying.done() else TimeoutError(0, "it doesn't answer")
+    if error is None:
+        return folder
+    problem = f"{folder}: can't make the output folder: {getattr(error, 'strerror', error)}"
+    if chosen and not (trying.done() and folder.is_dir()):
+        raise InputError(problem)
+    folder = Path(tempfile.mkdtemp(prefix="torch-otel-runs-"))
+    print(f"torch-otel: {words.printable(f'{problem}; writing to {folder}')}", file=sys.stderr)
     return folder
 
 

@@ -7,8 +7,6 @@ import logging
 import os
 import re
 import sys
-import threading
-from collections import deque
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -19,18 +17,15 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from torch_otel.capture import guard
-from torch_otel.capture.guard import guarded
+from torch_otel.export import other_spans
+from torch_otel.export.sending import Sender
+from torch_otel.model import settings
 from torch_otel.process import sdk_internals
 
 _THREAD = "torch-otel-otlp"
-_LAUNCHER = "opentelemetry.instrumentation.auto_instrumentation"
-"""`opentelemetry-instrument` makes stock exporters from the same settings as ours."""
-_SHUTDOWN_WAIT_S = 3.0
 _MOST_SPANS_QUEUED = 2048
 _MOST_SPANS_SENT = 512
 _SPANS_IN_A_PROBE = 32
-_senders: list[_Sender] = []
-_exit_deadline: float | None = None
 
 
 def endpoint(signal: str) -> str | None:
@@ -64,127 +59,61 @@ def stock_exporter(signal: str, **options: Any) -> Any:
     return getattr(package, name)(**options)
 
 
-def start() -> None:
-    """Python 3.12 can't start a thread at exit, which may be when the first export comes."""
-    for sender in _senders:
-        sender.start()
+class _OtlpSender(Sender):
+    thread_name = _THREAD
 
-
-def drain(timeout: float) -> bool:
-    deadline = monotonic() + timeout
-    drained = [sender.drain(min(deadline, _exit_deadline or deadline)) for sender in _senders]
-    return all(drained)
-
-
-def begin_exit(timeout: float) -> None:
-    """From now on all waiting, ours and the providers', shares one deadline."""
-    global _exit_deadline
-    _exit_deadline = _exit_deadline or monotonic() + timeout
-
-
-def cancel_exit() -> None:
-    global _exit_deadline
-    _exit_deadline = None
-
-
-class _Sender:
     def __init__(self, signal: str, most_queued: int) -> None:
         self.exporter = stock_exporter(signal)
         self._signal, self._most_queued = signal, most_queued
-        self._reset()
-        _senders.append(self)
+        super().__init__()
 
-    def _reset(self) -> None:
-        self._pid = os.getpid()
-        self._queue: deque[Any] = deque()
-        self._changed = threading.Condition()
-        self._started = self._sending = self._failing = False
+    def forked(self) -> None:
+        # A connection can't be shared with the parent, nor closed.
+        self._inherited, self.exporter = self.exporter, stock_exporter(self._signal)
+        super().forked()
 
-    def start(self) -> None:
-        if self._pid != os.getpid():  # a connection can't be shared with the parent
-            self._inherited, self.exporter = self.exporter, stock_exporter(self._signal)
-            self._reset()
-        with self._changed:
-            if not self._started:
-                threading.Thread(target=self._run, name=_THREAD, daemon=True).start()
-                self._started = True
+    def batch_size(self) -> int:
+        spans = _SPANS_IN_A_PROBE if self.failing else _MOST_SPANS_SENT
+        return spans if self._signal == "traces" else 1
 
-    def put(self, items: Sequence[Any]) -> None:
-        self.start()
-        with self._changed:
-            self._queue.extend(items)
-            self._changed.notify_all()
-            # A healthy collector gets a moment to catch up with a burst. Only our threads wait.
-            self._changed.wait_for(self._may_go_on, 0 if _exit_deadline else 0.5)
-            room = max(self._most_queued // 8, 1) if self._failing else self._most_queued * 8
-            while len(self._queue) > room:
-                self._queue.popleft()
-                self._count_dropped(1)
-
-    def drain(self, deadline: float) -> bool:
-        if self._pid != os.getpid():
-            return True
-        with self._changed:
-            idle = self._changed.wait_for(
-                lambda: not self._queue and not self._sending, deadline - monotonic()
-            )
-            return idle and not self._failing
-
-    def _may_go_on(self) -> bool:
-        return self._failing or len(self._queue) <= self._most_queued
-
-    def _run(self) -> None:
-        sdk_internals.suppress_instrumentation()
-        while True:
-            spans = _SPANS_IN_A_PROBE if self._failing else _MOST_SPANS_SENT
-            most = spans if self._signal == "traces" else 1
-            with self._changed:
-                self._sending = False
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._queue)
-                batch = [self._queue.popleft() for _ in range(min(most, len(self._queue)))]
-                self._sending = True
-            self._failing = not self._send(batch)
-            if self._failing:
-                self._count_dropped(len(batch))
-            batch.clear()  # a failure's traceback holds the list until a full garbage collection
-
-    @guarded
-    def _send(self, batch: list[Any]) -> bool:
+    def send(self, batch: list[Any]) -> bool:
         result = self.exporter.export(batch if self._signal == "traces" else batch[0])
+        if result.name != "SUCCESS":
+            self._count_dropped(len(batch))
         return bool(result.name == "SUCCESS")
+
+    def trim(self) -> None:
+        room = max(self._most_queued // 8, 1) if self.failing else self._most_queued * 8
+        while len(self.queue) > room:
+            self.queue.popleft()
+            self._count_dropped(1)
 
     def _count_dropped(self, count: int) -> None:
         guard.dropped["spans" if self._signal == "traces" else "metric_exports"] += count
-
-
-def _shut_down() -> None:
-    begin_exit(_SHUTDOWN_WAIT_S)
-    drain(_SHUTDOWN_WAIT_S)
 
 
 class DetachedSpanExporter(SpanExporter):
     """Queues spans for a thread of its own. The caller waits half a second at most."""
 
     def __init__(self) -> None:
-        self._sender = _Sender("traces", _MOST_SPANS_QUEUED)
+        self._sender = _OtlpSender("traces", _MOST_SPANS_QUEUED)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        self._sender.put(spans)
+        self._sender.put(other_spans.scrubbed(spans))
         return SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
-        return self._sender.drain(monotonic() + timeout_millis / 1000)
+        return self._sender.drain(timeout_millis / 1000)
 
     def shutdown(self) -> None:
-        _shut_down()
+        self._sender.shut_down()
 
 
 class DetachedMetricExporter(MetricExporter):
     """Queues metrics for a thread of its own. The caller waits half a second at most."""
 
     def __init__(self) -> None:
-        self._sender = _Sender("metrics", 2)
+        self._sender = _OtlpSender("metrics", 2)
         super().__init__(*sdk_internals.preferences(self._sender.exporter))
 
     def export(
@@ -197,7 +126,7 @@ class DetachedMetricExporter(MetricExporter):
         return True  # the reader calls this after every export; `drain` is what waits
 
     def shutdown(self, timeout_millis: float = 30_000, **kwargs: Any) -> None:
-        _shut_down()
+        self._sender.shut_down()
 
 
 def takes_no_metrics(complaint: str) -> bool:
@@ -215,7 +144,7 @@ class RepeatFilter(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         ours, complaint = record.threadName == _THREAD, f"{record.name} {record.getMessage()}"
-        if not (ours or _LAUNCHER in sys.modules):
+        if not (ours or settings.LAUNCHER in sys.modules):
             return True  # the user's own exporter
         if takes_no_metrics(complaint):
             guard.warn_once(

@@ -20,7 +20,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from torch_otel.capture.guard import guarded, warn_once
-from torch_otel.export import files, otlp
+from torch_otel.export import files, otlp, sending
 from torch_otel.model.settings import Settings
 from torch_otel.process import sdk_internals
 
@@ -41,7 +41,7 @@ def set_up(settings: Settings) -> None:
     global _own_meter_provider
     files.configure(settings)
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        provider = TracerProvider(resource=_resource(), id_generator=_SystemIds())
+        provider = _TracerProvider(resource=_resource(), id_generator=SystemIds())
         for exporter in _exporters("traces"):
             _processors.append(_LazyProcessor(exporter))
             provider.add_span_processor(_processors[-1])
@@ -62,7 +62,7 @@ def set_up(settings: Settings) -> None:
 def wake() -> None:
     global _awake
     _awake = True
-    otlp.start()
+    sending.start()
     for processor in _processors:
         processor.start()
 
@@ -124,14 +124,18 @@ def _resource() -> Resource:
     )
 
 
-class _SystemIds(IdGenerator):
-    """For the user's own spans: ranks seeded alike would otherwise make the same ids."""
+class SystemIds(IdGenerator):
+    """For the job's own spans. The SDK's ids would take draws from the job's `random`."""
 
     def generate_span_id(self) -> int:
         return int.from_bytes(os.urandom(8), "big") or 1
 
     def generate_trace_id(self) -> int:
         return int.from_bytes(os.urandom(16), "big") or 1
+
+
+class _TracerProvider(TracerProvider):
+    get_tracer = sdk_internals.quietly(TracerProvider.get_tracer)
 
 
 class _LazyProcessor(SpanProcessor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,10 @@ class Options:
         keywords = dict(given)
         self.tracer_provider: TracerProvider | None = keywords.pop("tracer_provider", None)
         self.meter_provider: MeterProvider | None = keywords.pop("meter_provider", None)
+        if settings.LAUNCHER in sys.modules:
+            from torch_otel.lifecycle import under_launcher
+
+            under_launcher.bound_shutdown()
         if settings.RUNNER_NOTES in os.environ:
             from torch_otel.lifecycle import under_run
 

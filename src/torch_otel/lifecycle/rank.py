@@ -36,7 +36,8 @@ class Process:
             self.add_facts(framework.facts)
 
         runtime.has_framework, runtime.never_wakes = True, framework.is_loader_worker
-        observing.respect_compiler(framework.is_compiling, framework.skip_frame)
+        runtime.is_device_error = framework.is_device_error
+        observing.respect(framework)
         equip()
         self.after_fork(equip)
         return runtime.patches

@@ -17,19 +17,20 @@ from torch_otel.capture import cpu, guard, wait_counters
 from torch_otel.capture.communication import Communication
 from torch_otel.capture.graphs import Graphs
 from torch_otel.capture.guard import guarded
+from torch_otel.capture.lookalikes import Function
 from torch_otel.capture.loop import Loop
-from torch_otel.capture.patches import Function, Patches
+from torch_otel.capture.patches import Patches
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.threads import Threads
-from torch_otel.export import files, otlp, sdk
+from torch_otel.export import files, otlp, sdk, sending
 from torch_otel.lifecycle import identity
 from torch_otel.lifecycle.last_words import Speaker
 from torch_otel.lifecycle.options import Options
-from torch_otel.model.records import Failure, Spent, Thread
+from torch_otel.model import names
+from torch_otel.model.records import Began, Failure, Finished, Spent, Thread
 from torch_otel.process import meters, sdk_internals
 from torch_otel.process.worker import Worker
 
-EXIT_WAIT_S = 3.0
 _DEVICE_WAIT_S = 1.0
 _SHORTEST_GC_S = 0.0002
 _ANY_THREAD = Thread(0, "any")
@@ -48,6 +49,7 @@ class Runtime:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.never_wakes: Callable[[], bool] = lambda: False
+        self.is_device_error: Callable[[Exception], bool] = lambda error: False
         self.has_framework = False
         self.before_exit: list[Callable[[], object]] = []
         self.after_fork: list[Callable[[], object]] = []
@@ -56,43 +58,51 @@ class Runtime:
         self.speaker = Speaker(options)
         self._gc_began = 0.0
         self._announced = False
+        guard.is_the_jobs = self._take_device_error
+        sending.cancel_exit()
         sdk_internals.keep_off_global_random(self.patches)
         sdk_internals.keep_grpc_out_of_forks(self.patches)
         sdk_internals.quiet_exporters(self.patches, otlp.RepeatFilter())
         self._begin(after_fork=False)
         files.file_under(lambda: self.recorder.identity)
 
-    def flush(self, timeout: float, *, metrics_too: bool = True) -> bool:
+    def flush(self, timeout: float) -> bool:
         if self._worker is None:
             return True
         deadline = time.monotonic() + timeout
         self.recorder.device.read()
-        drained = self._worker.drain(timeout, metrics_too=metrics_too)
-        return otlp.drain(max(deadline - time.monotonic(), timeout / 3)) and drained
+        drained = self._worker.drain(lambda: timeout)
+        return sending.drain(max(deadline - time.monotonic(), timeout / 3)) and drained
 
     @guarded
-    def finish(self, error: BaseException | None = None) -> None:
-        """Write the work under way and the rank's exit. Nothing is recorded afterwards."""
+    def finish(self, error: BaseException | None = None, *, exiting: bool = False) -> None:
+        """Write the work under way and the rank's exit. Nothing is recorded afterwards.
+
+        A process that is `exiting` waits for no slow destination, however much is left to send.
+        """
         worker = self._worker
         if worker is None or worker.processor.exited or os.getpid() != self._pid:
             return
-        if error is not None:
-            time.sleep(
-                0.02
-            )  # a collective's waiter wakes before the callback that notes its failure
-        self._read_last_marks(0.0 if error else _DEVICE_WAIT_S)
-        worker.exit(
-            Failure.of(error) if error else None, self.recorder.explain(error) if error else {}
-        )
+        if error is None:
+            self._read_last_marks(_DEVICE_WAIT_S)
+            worker.exit(None, {})
+        else:
+            time.sleep(0.02)  # a collective's waiter wakes before the callback that notes its end
+            self._read_last_marks(0.0)
+            worker.exit(Failure.of(error, fatal=True), self.recorder.explain(error))
         self.announce()
-        otlp.begin_exit(EXIT_WAIT_S)
-        self.flush(EXIT_WAIT_S)
+        if exiting:
+            sending.begin_exit()
+        worker.drain(lambda: sending.time_left(sending.EXIT_WAIT_S))
+        sending.begin_exit()
+        sending.drain(sending.EXIT_WAIT_S)
         worker.stop()
         self.recorder.retire()
 
     def close(self) -> None:
         self.finish()
-        otlp.cancel_exit()
+        sending.cancel_exit()
+        guard.is_the_jobs = None
         identity.tell_children(is_rank=False)
         self.recorder.retire()
         wait_counters.on_first_use.clear()
@@ -134,7 +144,7 @@ class Runtime:
         self._worker: Worker | None = None
         self._pid = os.getpid()
         self._is_helper = identity.helps_a_rank()
-        self._announced = False
+        self._announced = self._device_failed = False
         wait_counters.on_first_use[:] = [self.recorder.wake]
 
     @guarded
@@ -165,6 +175,18 @@ class Runtime:
             self._follow(self._worker.writer.provider)
             self._follow(options.meter_provider or metrics.get_meter_provider())
 
+    def _take_device_error(self, error: Exception) -> bool:
+        """A failed kernel fails every later call on its device, and ours may be the first."""
+        if not self.is_device_error(error):
+            return False
+        if not self._device_failed:
+            self._device_failed, now = True, self.options.clock.now()
+            began = Began("operation", names.DEVICE_ERROR, now, self.threads.here().thread)
+            failure = Failure("DeviceError", str(error).partition("\n")[0])
+            self.recorder.add(began)
+            self.recorder.add(Finished(began, self.options.clock.now(), failure))
+        return True
+
     def _read_last_marks(self, patience: float) -> None:
         """The job is over, and its last steps may still be running. This polls, and never blocks."""
         device, deadline = self.recorder.device, time.monotonic() + patience
@@ -193,7 +215,7 @@ class Runtime:
     @guarded
     def _hand_over(self) -> None:
         if self._worker is not None and not self._worker.processor.exited:
-            self._worker.drain(EXIT_WAIT_S, metrics_too=False)
+            self._worker.drain(lambda: sending.EXIT_WAIT_S, metrics_too=False)
 
     @guarded
     def _at_exit(self) -> None:
@@ -203,10 +225,10 @@ class Runtime:
             None if hasattr(sys, "ps1") else getattr(sys, "last_value", None) or sys.exc_info()[1]
         )
         if error is not None and not isinstance(error, SystemExit):
-            self.finish(error)  # first: the launcher may be about to kill us
+            self.finish(error, exiting=True)  # first: the launcher may be about to kill us
         while self.before_exit:
             self.before_exit.pop()()
-        self.finish()
+        self.finish(exiting=True)
 
     @guarded
     def _on_gc(self, phase: str, info: object) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_otel.capture.guard import guarded
 from torch_otel.lifecycle.options import Options
+from torch_otel.model import settings
 
 if TYPE_CHECKING:
     from torch_otel.lifecycle.runtime import Runtime
@@ -39,6 +40,7 @@ def join(user: object, options: Mapping[str, Any]) -> Session:
     global current
     candidate = Session(Options(options))
     current = current or candidate
+    settings.export_text = current.options.settings.export_text
     current.users.append(user)
     return current
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from torch_otel.capture import patches
 from torch_otel.capture.guard import warn_once
 from torch_otel.lifecycle import session
 from torch_otel.model import settings
@@ -33,22 +31,13 @@ def start(keywords: dict[str, Any]) -> session.Session | None:
     return session.current
 
 
-def start_child(keywords: dict[str, Any], script: dict[str, Any]) -> None:
-    """In a spawned process: instrument as its parent was. `script` is its target's globals."""
-    patches.note_script(script)
-    start(keywords)
-
-
 def finish_child(error: BaseException) -> None:
     """`mp.spawn` swallows the exception that ends a child, so no exit handler would see it."""
     if session.current and session.current.started:
-        session.current.started.finish(error)
+        session.current.started.finish(error, exiting=True)
 
 
 def attach(options: dict[str, Any]) -> None:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        patches.note_script(frame.f_globals)
     disabled = os.environ.get("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "").lower().split(",")
     for name, instrumentor in instrumentors().items():
         wanted = {name.lower(), "*"}.isdisjoint(map(str.strip, disabled))

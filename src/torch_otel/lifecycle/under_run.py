@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from opentelemetry import trace
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
+from torch_otel.export.sdk import SystemIds
 from torch_otel.model import settings
 from torch_otel.process import sdk_internals
 
@@ -20,15 +22,21 @@ _MOST_MADE = 1024
 class _Tracer(trace.ProxyTracer):
     """It looks for its provider at each span, so a decorator that is made early follows the job's too."""
 
+    _made: tuple[Any, Any] = (None, None)
+
     @property
     def _tracer(self) -> trace.Tracer:
         provider = trace.get_tracer_provider()
-        return (provider.ours if isinstance(provider, _TracerProvider) else provider).get_tracer(
-            self._instrumenting_module_name,
-            self._instrumenting_library_version,
-            self._schema_url,
-            self._attributes,
-        )
+        provider = provider.ours if isinstance(provider, _TracerProvider) else provider
+        if provider is not self._made[0]:
+            scope = self._instrumenting_module_name, self._instrumenting_library_version
+            more = self._schema_url, self._attributes
+            self._made = provider, sdk_internals.get_tracer(provider, *scope, *more)
+        tracer: trace.Tracer = self._made[1]
+        return tracer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_made": (None, None)}  # the SDK's hold locks
 
 
 class _TracerProvider(trace.ProxyTracerProvider):
@@ -36,6 +44,8 @@ class _TracerProvider(trace.ProxyTracerProvider):
 
     def __init__(self, ours: trace.TracerProvider) -> None:
         self.ours = ours
+        if type(getattr(ours, "id_generator", None)) is RandomIdGenerator:
+            ours.id_generator = SystemIds()  # type: ignore[attr-defined]
 
     def get_tracer(self, *args: Any, **kwargs: Any) -> trace.Tracer:
         return _Tracer(*args, **kwargs)

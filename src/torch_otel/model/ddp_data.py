@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torch_otel.model.public import public
+
 _FLAGS = frozenset(
     (
         "broadcast_buffers",
@@ -29,6 +31,7 @@ _INTEGER_LISTS = frozenset(
 )
 
 
+@public
 class DDPLoggingData(NamedTuple):
     """Times are in seconds. The run-time fields are None until DDP has sampled an iteration."""
 
@@ -65,6 +68,7 @@ class DDPLoggingData(NamedTuple):
             raise AttributeError(f"DDP's logging data has no {name!r}") from None
 
 
+@public
 def ddp_logging_data(model: Any) -> DDPLoggingData:
     """What a `DistributedDataParallel` model, compiled or not, logs. It needs no instrumenting."""
     if not hasattr(model, "_get_ddp_logging_data"):

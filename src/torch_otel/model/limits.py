@@ -6,6 +6,8 @@ from torch_otel.model.clock import Clock
 
 MOST_TEXT = 8192
 """Characters in one attribute."""
+WRAPPERS_MARK = " (hidden from warnings, as importlib._bootstrap is)"
+"""It is in the file name of each wrapper of ours. Their frames are left out of stacks."""
 WARM_UP_STEPS = 2
 """DDP settles its buckets in this many steps, and caches and allocators fill."""
 

@@ -7,16 +7,19 @@ one that refers to it as it ends, so that a stall can show what is still under w
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from opentelemetry.trace import SpanContext
 
-from torch_otel.model import names
-from torch_otel.model.limits import MOST_TEXT
+from torch_otel.model import messages, names
+from torch_otel.model.limits import WRAPPERS_MARK
 from torch_otel.model.names import Metric
+
+_MOST_CAUSES = 4
 
 Attributes = dict[str, Any]
 Kind = Literal[
@@ -33,22 +36,29 @@ class Record(Struct, frozen=True, gc=False):
 
 
 class Failure(NamedTuple):
-    """An exception as text. The exception itself would keep frames, and so tensors, alive."""
+    """An exception as plain data. The exception itself would keep frames, and so tensors, alive.
+
+    Its message is as the job wrote it, and is scrubbed on its way out.
+    """
 
     type: str
     message: str
-    stack: str = ""
+    stack: Sequence[Place] = ()
+    cause: Failure | None = None
 
     @classmethod
-    def of(cls, error: BaseException) -> Failure:
-        kind = type(error)
+    def of(cls, error: BaseException, *, fatal: bool = False, depth: int = 0) -> Failure:
+        """Only an exception that is `fatal`, which Python prints anyway, runs any code of its own."""
+        kind, cause = type(error), messages.stored(error, "__cause__")
         prefix = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
-        try:
-            message = str(error)
-        except Exception:
-            message = "<unprintable>"
-        stack = "".join(traceback.format_tb(error.__traceback__))
-        return cls(prefix + kind.__qualname__, message[:MOST_TEXT], stack[-MOST_TEXT:])
+        if cause is None and not messages.stored(error, "__suppress_context__"):
+            cause = messages.stored(error, "__context__")
+        stack = Place.all_of(traceback.walk_tb(messages.stored(error, "__traceback__")))
+        earlier = None
+        if cause is not None and depth < _MOST_CAUSES:
+            earlier = cls.of(cause, fatal=fatal, depth=depth + 1)
+        message = messages.of(error, may_run_its_code=fatal)
+        return cls(prefix + kind.__qualname__, message, stack, earlier)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +108,7 @@ class Memory(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A line of the user's code."""
+    """A line of code."""
 
     file: str
     line: int
@@ -108,6 +118,15 @@ class Place(NamedTuple):
     def of(cls, attributes: Mapping[str, Any]) -> Place | None:
         keys = names.CODE_FILE, names.CODE_LINE, names.CODE_FUNCTION
         return cls(*(attributes[key] for key in keys)) if names.CODE_FILE in attributes else None
+
+    @classmethod
+    def all_of(cls, frames: Iterable[tuple[FrameType, int | None]]) -> list[Place]:
+        """Without our wrappers. Unlike `traceback.extract_stack`, it touches no file."""
+        return [
+            cls(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+            for frame, line in frames
+            if WRAPPERS_MARK not in frame.f_code.co_filename
+        ]
 
 
 # Communication

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 PREFIX = "OTEL_PYTHON_TORCH_"
+LAUNCHER = "opentelemetry.instrumentation.auto_instrumentation"
+"""Where this module is loaded, it has made the providers, from the same settings as ours."""
 RUNNER_NOTES = "_TORCH_OTEL_RUNNER_NOTES"
 RUNNER_SIGNALS = "_TORCH_OTEL_RUNNER_SIGNALS"
 
@@ -28,6 +30,7 @@ class Settings(NamedTuple):
     stack_sample_rate: float = 4
     peak_flops: float | None = None
     progress_every: float = 3
+    export_text: str = "scrubbed"
 
     def schedules(self, number: int) -> bool:
         """Whether step or interval `number` is due to be traced."""
@@ -47,6 +50,11 @@ class _Rule(NamedTuple):
     holds: Callable[[Any], bool]
 
 
+def _one_of(*words: str) -> _Rule:
+    expected = f"{', '.join(words[:-1])} or {words[-1]}"
+    return _Rule(expected, (str,), lambda s: s.strip().lower(), lambda s: s in words)
+
+
 _COUNT = _Rule("a whole number, 0 or more", (int,), int, lambda n: n >= 0)
 _SECONDS = _Rule("seconds, 0 or more", (int, float), float, lambda s: 0 <= s < math.inf)
 _RULES = {
@@ -59,12 +67,8 @@ _RULES = {
     "run_id": _Rule("1 to 200 characters", (str,), str.strip, lambda s: 0 < len(s) <= 200),
     "output_dir": _Rule("a folder's path", (str, os.PathLike), os.fspath, bool),
     "output_limit": _Rule("megabytes, above 0", (int, float), float, lambda n: 0 < n < math.inf),
-    "tap": _Rule(
-        "auto, hooks or dispatcher",
-        (str,),
-        lambda s: s.strip().lower(),
-        lambda s: s in ("auto", "hooks", "dispatcher"),
-    ),
+    "tap": _one_of("auto", "hooks", "dispatcher"),
+    "export_text": _one_of("scrubbed", "none", "all"),
     "stack_sample_rate": _Rule(
         "samples a second, from 0 to 100", (int, float), float, lambda n: 0 <= n <= 100
     ),
@@ -72,6 +76,8 @@ _RULES = {
         "operations a second, such as 989e12", (int, float), float, lambda n: 1e6 <= n < math.inf
     ),
 }
+export_text = "scrubbed"
+"""The session's. Exporters need it too, and the SDK makes them with no arguments."""
 _warned: set[tuple[str, str]] = set()
 
 

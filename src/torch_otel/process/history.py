@@ -12,7 +12,6 @@ from torch_otel.process.figures import Figures
 
 _MOST_ROWS = 128
 _MOST_UNITS = 16
-"""Allocators fill and DDP settles its buckets in this many steps."""
 
 
 @dataclass
@@ -42,7 +41,7 @@ class History:
         """Each gives more attributes that describe the run so far."""
         self.long_summaries: list[Callable[[], Attributes]] = []
         """The same, but left out of a brief account."""
-        self._unmeasured: dict[str, int] = {}
+        self._without_rows: dict[str, int] = {}
         self._rows: deque[tuple[int, Figures, dict[str, float]]] = deque(maxlen=_MOST_ROWS)
         self._runs: dict[str, _Run] = {}
         """By mode."""
@@ -50,13 +49,17 @@ class History:
     def add_step(self, number: int, mode: str, figures: Figures, *, shadowed: bool) -> None:
         self._runs.setdefault(mode, _Run(figures.start)).add_step(figures)
         self.untold = self.untold[0] if self.untold else figures.start, figures.end
-        if not shadowed:
+        if shadowed:
+            self._without_rows[names.RUN_SHADOWED] = (
+                self._without_rows.get(names.RUN_SHADOWED, 0) + 1
+            )
+        else:
             self.add_items(mode, figures.items)
             if figures.parts:
                 self._rows.append((number, figures, figures.parts))
             elif why := figures.unmeasured:
                 name = names.RUN_UNMEASURED + why
-                self._unmeasured[name] = self._unmeasured.get(name, 0) + 1
+                self._without_rows[name] = self._without_rows.get(name, 0) + 1
 
     def add_items(self, mode: str, items: dict[str, float]) -> None:
         if run := self._runs.get(mode):
@@ -74,7 +77,7 @@ class History:
             attributes.update(run.warm_up)
         for summary in self.summaries if brief else self.summaries + self.long_summaries:
             attributes.update(summary())
-        return {**attributes, **self._unmeasured, **self.notes}
+        return {**attributes, **self._without_rows, **self.notes}
 
     def _columns(self) -> Attributes:
         numbers, figures, parts = zip(*self._rows, strict=True)

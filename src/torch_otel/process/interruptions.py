@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_otel.model import names
 from torch_otel.model.records import Attributes, Place
-from torch_otel.process.stack_samples import describe
+from torch_otel.process import scrubbing
 from torch_otel.process.work import Work
 
 _MOST_COUNTED = 32
@@ -34,13 +34,13 @@ class Interruptions:
                 "background": in_background,
                 "calls": 0,
                 "seconds": 0.0,
-                "place": describe(place, with_code=self._with_code) if place else None,
+                "place": scrubbing.place(place, with_code=self._with_code) if place else None,
             }
         entry = self._entries[key]
         entry["calls"] += 1
         entry["seconds"] += work.end - work.start
         if guard := found.get(names.COMPILE_GUARD):
-            entry["guard"] = guard
+            entry["guard"] = scrubbing.outgoing(guard, "guard") or None
 
     def attributes(self) -> Attributes:
         longest = sorted(self._entries.values(), key=lambda entry: -entry["seconds"])[:_MOST_LISTED]

@@ -16,7 +16,7 @@ from torch_otel.capture.guard import guarded
 from torch_otel.model import names
 from torch_otel.model.names import Metric
 from torch_otel.model.records import Attributes
-from torch_otel.process import sdk_internals
+from torch_otel.process import scrubbing, sdk_internals
 from torch_otel.process.totals import Labels, Point
 from torch_otel.version import __version__
 
@@ -65,7 +65,9 @@ class Meters:
             )
 
     def record(self, metric: Metric, values: Sequence[float], attributes: Attributes) -> None:
-        sdk_internals.record_many(self._instruments[metric], values, attributes)
+        sdk_internals.record_many(
+            self._instruments[metric], values, scrubbing.attributes(attributes)
+        )
 
     def forget(self) -> None:
         self._source, self._observations = tuple, {}
@@ -87,7 +89,7 @@ class Meters:
             sums[metric, tuple(attributes.items())] += value
         observations = defaultdict(list)
         for (metric, labels), value in sums.items():
-            observations[metric].append(Observation(value, dict(labels)))
+            observations[metric].append(Observation(value, scrubbing.attributes(dict(labels))))
         return observations
 
 

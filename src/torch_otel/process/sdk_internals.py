@@ -6,15 +6,18 @@ up with a default, so a change in the SDK costs a safeguard and nothing else.
 
 from __future__ import annotations
 
+import atexit
 import copy
+import inspect
 import logging
 import operator
 import random
+import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from types import SimpleNamespace
-from typing import Any
+from types import FunctionType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, metrics, trace
 from opentelemetry.context import Context
@@ -22,9 +25,12 @@ from opentelemetry.metrics import Histogram
 from opentelemetry.sdk import version
 
 from torch_otel.capture import guard
-from torch_otel.capture.patches import Function, Patches
-from torch_otel.model.records import Attributes
+from torch_otel.capture.lookalikes import Function
+from torch_otel.capture.patches import Patches
 from torch_otel.process.fork_gate import gate
+
+if TYPE_CHECKING:
+    from torch_otel.model.records import Attributes
 
 _KNOWN_VERSIONS = tuple(f"1.{minor}." for minor in range(42, 47))
 _NO_SPAN = Context({"torch_otel": None})  # an empty one would be replaced by the current one
@@ -94,6 +100,38 @@ def forget_points(instruments: Iterable[Any]) -> None:
         consumer = getattr(real, "_measurement_consumer", None)
         for storage in getattr(consumer, "_reader_storages", {}).values():
             getattr(storage, "_instrument_view_instrument_matches", {}).pop(real, None)
+
+
+def get_tracer(provider: Any, *args: Any, **kwargs: Any) -> Any:
+    """`provider.get_tracer`, but with the warning filters left alone."""
+    return quietly(type(provider).get_tracer)(provider, *args, **kwargs)
+
+
+def quietly(get: Function) -> Function:
+    """The SDK's `get_tracer` adds a filter on every call, to hide its own use of a deprecated class.
+
+    Any change to the filters makes Python show each once-only warning again. This copy of the
+    function sees globals of its own, so the job's calls of the SDK stay as they are.
+    """
+    names = getattr(get, "__globals__", {})
+    deprecated = names.get("InstrumentationInfo")
+    if names.get("filterwarnings") is not warnings.filterwarnings or deprecated is None:
+        return get
+
+    def make_info(*args: Any) -> Any:
+        info = object.__new__(deprecated)
+        inspect.unwrap(deprecated.__init__)(info, *args)
+        return info
+
+    quiet = {"filterwarnings": lambda *args, **kwargs: None, "InstrumentationInfo": make_info}
+    return FunctionType(get.__code__, names | quiet, None, get.__defaults__, get.__closure__)
+
+
+def wrap_shutdown_at_exit(provider: Any, around: Callable[[Function], object]) -> None:
+    """If the provider is to shut down at exit, it will do so through `around`."""
+    if handler := getattr(provider, "_atexit_handler", None):
+        atexit.unregister(handler)
+        provider._atexit_handler = atexit.register(lambda: around(provider.shutdown))
 
 
 def tracer_with(tracer: Any, **parts: object) -> Any:

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from torch_otel.model import names
 from torch_otel.model.clock import Clock
 from torch_otel.model.records import Attributes, Failure
-from torch_otel.process import sdk_internals
+from torch_otel.process import scrubbing, sdk_internals
 from torch_otel.version import __version__
 
 _SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
@@ -83,8 +83,13 @@ class SpanWriter:
 
     def read_clock(self) -> None:
         """Follow the wall clock when it is set, but not the jitter of reading it."""
-        if abs(self._read_epoch() - self._epoch_ns) > 20_000_000:
-            self._epoch_ns = self._read_epoch()
+        for _ in range(3):
+            before, wall_ns, after = self._clock.now(), self._clock.wall_ns(), self._clock.now()
+            if after - before < 0.001:  # or we lost the core in between
+                break
+        epoch_ns = wall_ns - int(after * 1e9)
+        if abs(epoch_ns - self._epoch_ns) > 20_000_000:
+            self._epoch_ns = epoch_ns
 
     def write(self, plan: Planned) -> None:
         tracer = self._resolve()[plan.forced]
@@ -92,7 +97,7 @@ class SpanWriter:
         if plan.parent_id:
             above = trace.NonRecordingSpan(span_context(plan.trace_id, plan.parent_id))
             parent = trace.set_span_in_context(above, parent)
-        attributes, events = plan.attributes, plan.events
+        attributes, events = scrubbing.attributes(plan.attributes), plan.events
         if plan.omitted_events_attribute:
             room = min(MOST_EVENTS, sdk_internals.event_limit(tracer) - bool(plan.failure))
             events = events[: max(room, 0)]
@@ -107,26 +112,24 @@ class SpanWriter:
         self._ids.planned = plan.trace_id, plan.span_id
         end = self._wall(plan.end)
         span = tracer.start_span(
-            plan.name,
+            scrubbing.outgoing(plan.name),
             parent,
             attributes=attributes,
             links=[trace.Link(span_context(*ids)) for ids in plan.links],
             start_time=self._wall(plan.start),
         )
         for name, details in events:
-            span.add_event(name, details, end)
+            span.add_event(name, scrubbing.attributes(details), end)
         if plan.failure:
-            span.set_status(trace.StatusCode.ERROR, plan.failure.message)
+            message = scrubbing.outgoing(plan.failure.message, "message")
+            span.set_status(trace.StatusCode.ERROR, message)
             exception = {
                 "exception.type": plan.failure.type,
-                "exception.message": plan.failure.message,
-                "exception.stacktrace": plan.failure.stack,
+                "exception.message": message,
+                "exception.stacktrace": scrubbing.traceback(plan.failure),
             }
             span.add_event("exception", exception, end)
         span.end(end)
-
-    def _read_epoch(self) -> int:
-        return self._clock.wall_ns() - int(self._clock.now() * 1e9)
 
     def _wall(self, seconds: float) -> int:
         return self._epoch_ns + int(seconds * 1e9)
@@ -135,7 +138,7 @@ class SpanWriter:
         """The ordinary and the forcing tracer. The user may set a provider after we start."""
         if self._tracers is not None:
             return self._tracers
-        tracer: Any = self.provider.get_tracer(names.SCOPE, __version__)
+        tracer: Any = sdk_internals.get_tracer(self.provider, names.SCOPE, __version__)
         if isinstance(tracer, trace.ProxyTracer):
             return tracer, tracer
         forcing = tracer = sdk_internals.tracer_with(tracer, id_generator=self._ids)

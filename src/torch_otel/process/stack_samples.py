@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import heapq
 import json
-import linecache
 import random
 from collections import defaultdict, deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_otel.capture import places
 from torch_otel.capture.guard import guarded
 from torch_otel.model import names
 from torch_otel.model.clock import Clock
 from torch_otel.model.records import Attributes, Place
+from torch_otel.process import scrubbing
 from torch_otel.process.device_times import DeviceTimes
 from torch_otel.process.timeline import ClosedStep
 
@@ -23,7 +23,6 @@ _MOST_WAITING = 8192
 _MOST_COUNTED = 512
 _MOST_LISTED = 16
 _LISTED_AGAIN_AT = 1.1
-_LONGEST_CODE = 200
 _DEVICE_BEHIND_S = 0.001
 _place_of = guarded(places.of_thread)
 
@@ -86,15 +85,14 @@ class StackSamples:
             return {}
         self._listed_at = self._covered
         listed = [
-            {"activity": activity, "share": round(seconds / self._covered, 4), **describe(place)}
+            {
+                "activity": activity,
+                "share": round(seconds / self._covered, 4),
+                **scrubbing.place(place),
+            }
             for (activity, place), seconds in self._costliest(_MOST_LISTED)
         ]
         return {names.RUN_PLACES: list(map(json.dumps, listed))} if listed else {}
 
     def _costliest(self, count: int) -> list[tuple[tuple[str, Place], float]]:
         return heapq.nlargest(count, self._seconds.items(), key=lambda item: item[1])
-
-
-def describe(place: Place, *, with_code: bool = True) -> dict[str, Any]:
-    code = linecache.getline(place.file, place.line).strip() if with_code else ""
-    return {**place._asdict(), "code": code[:_LONGEST_CODE] or None}

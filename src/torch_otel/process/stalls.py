@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
+import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch_otel.capture import places, wait_counters, worker_stacks
 from torch_otel.model import names
-from torch_otel.model.limits import MOST_TEXT
-from torch_otel.model.records import Attributes
-from torch_otel.process import attributes
+from torch_otel.model.records import Attributes, Place
+from torch_otel.process import attributes, scrubbing, source_files
 from torch_otel.process.calls import GroupState
 from torch_otel.process.state import RankState
 from torch_otel.process.totals import Point
@@ -59,19 +58,19 @@ def describe(state: RankState, now: float, since: float, launched: int | None) -
         names.STALL_GROUPS: [_group(each, waiting, stream) for each in groups[:_MOST_LISTED]],
         names.STALL_IN_FLIGHT: [_call(c, now, c not in unreached) for c in waiting[:_MOST_LISTED]],
         names.STALL_HISTORY: [_call(call, now, call not in unreached) for call in recent],
-        names.STACK: "".join(stack.format())[-MOST_TEXT:],
+        names.STACK: scrubbing.stack(stack),
         names.TRAIL: state.trail.as_text(
             in_step=state.position.start is not None,
             launched=launched,
-            loops=places.loops_around(stack),
+            loops=source_files.loops_around(stack),
         ),
     }
     phase = next((work.name for work in _running(state) if work.kind == "phase"), None)
-    waits_for_workers = any(frame.name == "_try_get_data" for frame in stack)
+    waits_for_workers = any(frame.function == "_try_get_data" for frame in stack)
     optional = {
         names.STALL_REASON: _reason(state, stack),
         names.STALL_WORKER_STACK: waits_for_workers
-        and worker_stacks.first_busy(state.loader_workers),
+        and scrubbing.stack(worker_stacks.first_busy(state.loader_workers)),
         names.STALL_DEVICE: stream and stream.doing,
         names.STALL_AUTOGRAD_STACK: _autograd_stack() if phase == "backward" else None,
         names.STEP_PHASE: _phase_on_device(state) if stream and stream.doing != "idle" else phase,
@@ -156,23 +155,23 @@ def _phase_on_device(state: RankState) -> str | None:
     return None
 
 
-def _stack(state: RankState) -> traceback.StackSummary:
+def _stack(state: RankState) -> list[Place]:
     frames, driver = places.all_frames(), state.driver
     if driver and driver.id == threading.get_ident():  # it is flushing
-        return traceback.extract_stack()
+        return places.stack_of(sys._getframe(1))
     frame = frames.get(driver.id if driver else 0) or frames.get(threading.main_thread().ident or 0)
-    return traceback.extract_stack(frame) if frame else traceback.StackSummary()
+    return places.stack_of(frame)
 
 
 def _autograd_stack() -> str:
     """On a device, backward runs on a thread that C++ made. It has frames only while it runs Python."""
     started_by_python = {t.ident for t in threading.enumerate() if "Dummy" not in type(t).__name__}
     frames = [f for ident, f in places.all_frames().items() if ident not in started_by_python]
-    return "".join(traceback.format_stack(frames[0]))[-MOST_TEXT:] if frames else ""
+    return scrubbing.stack(places.stack_of(frames[0])) if frames else ""
 
 
-def _reason(state: RankState, stack: traceback.StackSummary) -> str | None:
-    if any(f.filename.endswith(_COMPILER_FILES) and f.name != "<module>" for f in stack):
+def _reason(state: RankState, stack: list[Place]) -> str | None:
+    if any(f.file.endswith(_COMPILER_FILES) and f.function != "<module>" for f in stack):
         return "compilation"
     if any(work.name in _CHECKPOINTS for work in _running(state)):
         return "checkpoint"

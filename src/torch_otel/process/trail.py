@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch_otel.capture.black_box import Entry
 from torch_otel.model import names
 from torch_otel.model.records import Place
+from torch_otel.process import scrubbing
 from torch_otel.process.ledger import INTERRUPTION_OF
-from torch_otel.process.stack_samples import describe
 
 _MOST_KEPT = 8
 _MOST_MODEL_CALLS = 8192
@@ -141,13 +141,13 @@ class Trail:
             "odd_steps_since": self._known_since or None,
             "stopping": self._stopping or None,
             "aside": self._aside,
-            "groups": [(members, at and describe(at)) for members, at in self._groups]
+            "groups": [(members, at and scrubbing.place(at)) for members, at in self._groups]
             if self._knows_groups
             else None,
             "group_count": self._group_count,
             "launched": launched,
             "loops": loops,
-            "left_at": self.left_at and describe(self.left_at),
+            "left_at": self.left_at and scrubbing.place(self.left_at),
         }
         return json.dumps({key: value for key, value in fields.items() if value is not None})
 

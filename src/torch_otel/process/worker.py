@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 from typing import Any
 
@@ -73,6 +73,12 @@ class Worker:
             threading.Thread(target=loop, name=name, daemon=True).start()
 
     def stop(self) -> None:
+        """What is left goes to the provider, which exports it as it shuts down."""
+        if self._turning.acquire(blocking=False):
+            try:
+                self._write_spans(urgent=True)
+            finally:
+                self._turning.release()
         self._stopped = True
         self._nudge.set()
         self._request_flush()
@@ -106,16 +112,15 @@ class Worker:
             finally:
                 self._turning.release()
 
-    def drain(self, timeout: float, *, metrics_too: bool = True) -> bool:
-        """Export all that is finished. Gives up when one flush takes longer than `timeout`."""
+    def drain(self, patience: Callable[[], float], *, metrics_too: bool = True) -> bool:
+        """Export all that is finished. Gives up when one flush takes longer than `patience` says."""
         if self._stopped:
             return True
         self.turn(everything=True)
         while True:
             last = not self.processor.traces.outbox
-            if not self._await_flush(
-                self._request_flush(metrics_too=metrics_too and last), timeout
-            ):
+            request = self._request_flush(metrics_too=metrics_too and last)
+            if not self._await_flush(request, patience()):
                 return False
             if last:
                 return True

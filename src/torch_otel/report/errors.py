@@ -5,7 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from torch_otel.model.public import public
 
+
+@public
+@public
 class InputError(Exception):
     """Says what is wrong with the source, and where. The command prints it and exits with 2."""
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch_otel.model.public import public
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.analysis.budget import Budget
 from torch_otel.report.errors import naming_wrong_types
@@ -19,6 +20,7 @@ from torch_otel.report.rules.bottleneck import Bottleneck
 from torch_otel.report.rules.finding import Finding
 
 
+@public
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
     """What `torch-otel report` says of a run. Its fields are the JSON's keys of the same names."""
@@ -34,7 +36,9 @@ class Report:
     throughput: dict[str, dict[str, Any]]
     notes: list[str]
     _summary: dict[str, Any] = field(kw_only=True)
-    _analysis: Analysis = field(kw_only=True)
+    _analysis: Analysis | None = field(kw_only=True)
+    _page: str = field(default="", kw_only=True)
+    """In a pickle, it takes the place of `_analysis`, whose classes are ours to change."""
 
     @classmethod
     def of(cls, loaded: Loaded) -> Report:
@@ -52,7 +56,7 @@ class Report:
 
     def to_html(self) -> str:
         """The page that `report --html` writes."""
-        return page.render(self._summary, self._analysis)
+        return page.render(self._summary, self._analysis) if self._analysis else self._page
 
     def metrics(self) -> dict[str, float]:
         """Flat numbers for an experiment tracker, such as `goodput` and `budget/data` (a share)."""
@@ -66,6 +70,9 @@ class Report:
         found |= {f"bottleneck/{each.cause}": each.share for each in reversed(self.bottlenecks)}
         return found
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_analysis": None, "_page": self.to_html()}
+
     def __str__(self) -> str:
         return terminal.render(self._summary)
 
@@ -78,6 +85,7 @@ class Report:
         return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
 
 
+@public
 def load_report(
     source: str | os.PathLike[str],
     *more: str | os.PathLike[str],

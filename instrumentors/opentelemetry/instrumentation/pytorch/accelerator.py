@@ -6,16 +6,30 @@ and pass by our own patches. Private: torch 2.8 to 2.16.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import contextlib
+import re
+from typing import Any
 
 import torch
+from opentelemetry.instrumentation.pytorch.cuda_runtime import CudaRuntime
 
 from torch_otel.model.records import Memory
 
-if TYPE_CHECKING:
-    from torch_otel.probe import Event
-
 _MOST_STREAMS = 256
+_DEVICE_ERROR = re.compile(r"(CUDA|HIP) error: (?!invalid (argument|resource)|.*captur)")
+"""A bad handle, or a call during a capture, would be our own doing."""
+
+
+class _TorchsRuntime:
+    """For a device whose runtime we can't call ourselves. These calls keep the GIL."""
+
+    def has_passed(self, event: Any) -> bool:
+        return bool(event.query())
+
+    is_idle = has_passed
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        return float(earlier.elapsed_time(later)) / 1000
 
 
 class Accelerator:
@@ -27,6 +41,10 @@ class Accelerator:
         self._current_stream = getattr(torch._C, f"_{kind}_getCurrentStream")
         self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
         self._streams: dict[tuple[int, int], Any] = {}
+        self._runtime: CudaRuntime | _TorchsRuntime = _TorchsRuntime()
+        if kind == "cuda":
+            with contextlib.suppress(AttributeError):  # a build that links it statically
+                self._runtime = CudaRuntime()
 
     def current(self) -> int | None:
         if not self._module.is_initialized():
@@ -43,6 +61,12 @@ class Accelerator:
     def selected(self, index: int) -> Any:
         return self._module.device(index)
 
+    def adopt(self, index: int) -> bool:
+        if isinstance(self._runtime, CudaRuntime):
+            self._runtime.set_device(index)
+            return True
+        return False
+
     def capturing(self) -> bool:
         return bool(self._is_capturing())
 
@@ -54,11 +78,16 @@ class Accelerator:
         return stream
 
     def is_busy(self, index: int, stream: int) -> bool:
-        return not self._stream(index, stream).query()
+        return not self._runtime.is_idle(self._stream(index, stream))
 
-    def event(self) -> Event:
-        event: Event = self._event(enable_timing=True)
-        return event
+    def event(self) -> Any:
+        return self._event(enable_timing=True)
+
+    def has_passed(self, event: Any) -> bool:
+        return self._runtime.has_passed(event)
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        return self._runtime.seconds_between(earlier, later)
 
     def record(self, event: Any, index: int, stream: int) -> None:
         event.record(self._streams.get((index, stream)) or self._stream(index, stream))
@@ -90,3 +119,7 @@ def find() -> Accelerator | None:
     if built_for is None or built_for.type not in ("cuda", "xpu"):
         return None
     return Accelerator(built_for.type)
+
+
+def is_device_error(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and _DEVICE_ERROR.match(str(error)) is not None

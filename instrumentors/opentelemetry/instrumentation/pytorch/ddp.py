@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from opentelemetry.instrumentation.pytorch import origins, roles
+from opentelemetry.instrumentation.pytorch import modules, origins, roles
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 from opentelemetry.instrumentation.pytorch.origins import Scope
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +19,7 @@ from torch_otel.model.records import Attributes
 from torch_otel.probe import (
     Call,
     Probe,
+    stored,
 )
 
 _WAITING = Scope("ddp", blocking=True)
@@ -120,9 +121,9 @@ def _construction(model: Any, module: Any) -> Attributes:
     """DDP's own data, or when it failed before it had any, what tells the ranks' models apart."""
     if vars(model).get("logger") is not None:
         values = ddp_data.read(model)
-    elif isinstance(module, torch.nn.Module):
+    elif stored.is_a(module, torch.nn.Module):
         trained = [
-            p for p in module.parameters() if p.requires_grad and not torch.nn.parameter.is_lazy(p)
+            p for p in modules.parameters(module) if p.requires_grad and not modules.is_lazy(p)
         ]
         values = {
             "module_name": type(module).__name__,

@@ -23,7 +23,7 @@ from torch_otel.probe import (
     Probe,
     finish_child,
     guarded,
-    start_child,
+    start,
 )
 
 _AGENTS_FOLDER = "_TORCH_OTEL_AGENTS_NOTES"
@@ -132,7 +132,7 @@ def _run_child(
     global _spawners_folder
     _spawners_folder = notes
     if keywords is not None:
-        guarded(start_child)(keywords, getattr(target, "__globals__", {}))
+        guarded(start)(keywords)
     try:
         return target(*args)
     except (Exception, KeyboardInterrupt) as error:

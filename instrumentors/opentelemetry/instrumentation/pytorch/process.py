@@ -27,6 +27,8 @@ def attach(probe: Probe) -> None:
         runs_autograd=lambda: torch._C._current_graph_task_id() >= 0,  # torch 2.8 to 2.16
         is_compiling=torch.compiler.is_dynamo_compiling,
         skip_frame=skip_frame,
+        without_overrides=torch._C.DisableTorchFunction,
+        is_device_error=accelerator.is_device_error,
     )
     if patches := probe.process.attach(framework):
         lasting = probe.with_patches(patches)

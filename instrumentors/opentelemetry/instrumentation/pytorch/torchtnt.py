@@ -13,6 +13,7 @@ from torchtnt.framework._callback_handler import CallbackHandler
 from torch_otel.probe import (
     Call,
     Probe,
+    stored,
 )
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class _Loop:
             2, "data_iter", self._watcher.watch(call.args[0], call.argument(2, "data_iter"))
         )
         yield
-        if isinstance(call.error, StopIteration) and (step := self._take_step()):
+        if stored.is_a(call.error, StopIteration) and (step := self._take_step()):
             step.cancel()
 
     def step_end(self, call: Call) -> Iterator[None]:
@@ -94,4 +95,4 @@ class _Loop:
         self._probe.loop.begin_epoch(self._mode, number)
 
     def _progress(self, looping: Any) -> Any:
-        return getattr(looping, f"{self._word}_progress")
+        return stored.field(looping, "_progress")[f"{self._word}_progress"]  # TorchTNT 0.2

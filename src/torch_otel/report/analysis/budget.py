@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from torch_otel.model import names
+from torch_otel.model.public import public
 from torch_otel.report.analysis import Analysis
 from torch_otel.report.load.run import Rank, Run
 
@@ -21,6 +22,7 @@ PARTS = (
 )
 
 
+@public
 class Budget(NamedTuple):
     """Means over ranks, in seconds. `report --json` prints it as it is."""
 

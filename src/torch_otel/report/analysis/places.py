@@ -10,9 +10,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from torch_otel.model import names
+from torch_otel.model.public import public
 from torch_otel.report.load.run import Run
 
 
+@public
 class Place(NamedTuple):
     """`report --json` prints it as an object."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import PurePath
@@ -20,6 +21,7 @@ Change = Callable[[float, float], float]
 UNSPLIT = "between_steps"
 """Against an older run: checkpoints, evaluation and waiting between steps, as one part."""
 _MOST_LINES = 5
+_STRING = re.compile(r"""\b[rbf]{1,2}(?=["'])|(["']).*?\1""")
 
 
 def of_budget(baseline: Side, candidate: Side, change: Change) -> dict[str, Json | None]:
@@ -158,6 +160,7 @@ def _by_line(side: Side, activity: str) -> dict[tuple[str, str, object], tuple[P
         # Only the costliest lines are listed, and they must not be given the others' time.
         whole = max(sum(shares.values()), seconds * len(side.run.ranks) / side.pace.seconds / 2)
         for place, share in shares.items():
-            key = PurePath(place.file).name, place.function, place.code or place.line
+            code = _STRING.sub("", place.code or "")  # one run may have them masked
+            key = PurePath(place.file).name, place.function, code or place.line
             found[key] = place, found.get(key, (place, 0.0))[1] + seconds * share / whole
     return found

@@ -25,7 +25,7 @@ from torch_otel.report.load.run import (
     Waiting,
 )
 
-_KEPT_BY_NAME = (names.PLAN, names.SETUP, names.DDP_INIT)
+_KEPT_BY_NAME = (names.PLAN, names.SETUP, names.DDP_INIT, names.DEVICE_ERROR)
 _signature = functools.lru_cache(maxsize=4096)(Signature.of)  # equal calls share one object
 
 

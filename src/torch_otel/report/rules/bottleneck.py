@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from torch_otel.model.public import public
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis, places
 from torch_otel.report.analysis.places import Place
@@ -12,6 +13,7 @@ from torch_otel.report.analysis.savings import Saving
 from torch_otel.report.rules import thresholds
 
 
+@public
 @dataclass
 class Bottleneck:
     """What slows a whole job, with no rank at fault. Its fields are released JSON keys.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_otel.model import names
+from torch_otel.model.public import public
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis, hosts
 from torch_otel.report.analysis.places import Place
@@ -14,6 +15,7 @@ from torch_otel.report.load.otlp import Span
 from torch_otel.report.load.run import Run
 
 
+@public
 @dataclass
 class Finding:
     """A fault, and the ranks that have it. Its fields and `details` are released JSON keys.

@@ -27,8 +27,8 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     place = line_of(analysis, saving, names.COMPUTE)
     if saving.seconds < thresholds.HOST_PACED_SHARE * compute.seconds:
         return []
-    if place and _READS_BACK.search(place.code or ""):
-        return []  # the host was waiting for the device there
+    if place and (place.code is None or _READS_BACK.search(place.code)):
+        return []  # the host was waiting for the device there, or may have been
     return [
         Bottleneck(
             "host_bound",

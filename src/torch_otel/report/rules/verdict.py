@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.analysis import Analysis
@@ -20,6 +22,8 @@ _UNMEASURED = {
 def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     """An all-clear, but only as far as the data goes."""
     run = loaded.run
+    if failed := _device_error(analysis):
+        return f"{_ended(loaded)}{failed}"
     if run.was_signalled:
         return (
             "A signal from outside, such as a preemption or Ctrl-C, stopped the job "
@@ -34,6 +38,8 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
         )
     if loaded.status:
         return f"{_ended(loaded)}No rank is at fault in the {analysis.steps} steps exported."
+    if lacking := _missing_steps(analysis):
+        return f"No rank is at fault in the steps that were seen. {lacking}"
     if run.is_trimmed:
         running = f" {STILL_RUNNING}" if without_exit(run) else ""
         return f"No rank is at fault in the last {len(analysis.by_step)} steps.{running}"
@@ -53,6 +59,27 @@ def _ended(loaded: Loaded) -> str:
     return f"The job ended with status {loaded.status}. " if loaded.status else ""
 
 
+def _device_error(analysis: Analysis) -> str | None:
+    for span in analysis.run.named.get(names.DEVICE_ERROR, ()):
+        said = f": {words.first_line(span.error)}" if span.error else ""
+        return f"The GPU of rank {span.attributes[names.RANK]} failed in the job's own work{said}."
+    return None
+
+
+def _missing_steps(analysis: Analysis) -> str | None:
+    """Files rotate, and a disk or a collector may be away for longer than our queues last."""
+    run = analysis.run
+    for number, rank in () if run.is_trimmed else sorted(run.ranks.items()):
+        seen = sorted(rank.rows)
+        gaps = [(a + 1, b - 1) for a, b in itertools.pairwise(seen) if b - a > 1]
+        count = sum(last - first + 1 for first, last in gaps)
+        have_no_row = sum(rank.unmeasured.values()) + rank.summary.get(names.RUN_SHADOWED, 0)
+        if rank.rows and count > have_no_row:
+            between = f"between steps {gaps[0][0]} and {gaps[-1][1]}"
+            return f"Rank {number} lacks {words.count(count, 'step')}, {between}."
+    return None
+
+
 def _unmeasured(analysis: Analysis) -> str | None:
     """Why many steps' waiting is unknown, if it is."""
     for rank in analysis.run.ranks.values():
@@ -69,6 +96,7 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
         lines.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
         if analysis.steps:
             lines.append("The budget counts waiting for a rank with no data as communication.")
+    lines += filter(None, [_device_error(analysis), _missing_steps(analysis)])
     standing = standing_stalls(run)
     if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and n not in standing}:
         reasons = {stall.span.attributes.get(names.STALL_REASON) for stall in resumed.values()}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from opentelemetry.instrumentation.pytorch import origins
 from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
 from opentelemetry.instrumentation.pytorch.c10d.futures import BucketWaits
@@ -15,6 +16,11 @@ from opentelemetry.instrumentation.pytorch.c10d.waits import Caller, Launch, Wai
 
 from torch_otel.model.records import Request
 from torch_otel.probe import Probe
+
+# Past any property of a subclass's own.
+_nbytes, _dtype, _is_cpu = (
+    getattr(torch.Tensor, name).__get__ for name in ("nbytes", "dtype", "is_cpu")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,15 +89,15 @@ class Tracker:
         if tensors:
             first = tensors[0]
             try:
-                size = first.nbytes if len(tensors) == 1 else _size(tensors)
+                size = _nbytes(first) if len(tensors) == 1 else _size(tensors)
             except RuntimeError:  # a sparse tensor has no `nbytes`
                 size, sparse = (
                     _size([p for t in tensors for p in (t._indices(), t._values())]),
                     True,
                 )
-            dtype, on_device = first.dtype, not first.is_cpu
+            dtype, on_device = _dtype(first), not _is_cpu(first)
             if on_device:
-                device = first.get_device()
+                device = torch.Tensor.get_device(first)
         else:  # a barrier goes where the job's tensors are
             on_device = known.on_streams and (not known.on_host or communication.uses_device)
         if kind.per_rank:
@@ -135,7 +141,8 @@ class Tracker:
             self.waits.launched(launch, has_future, self.waits.local.caller, None)
 
     def failed(self, launch: Launch, error: BaseException | None) -> None:
-        error = error or RuntimeError("the operation failed as it was issued")
+        if error is None:
+            error = RuntimeError("the operation failed as it was issued")
         self._probe.communication.rejected(launch.issued, launch.sequences, error)
 
     def _launched_on_device(self, launch: Launch) -> None:
@@ -151,4 +158,4 @@ class Tracker:
 
 
 def _size(tensors: Sequence[Any]) -> int:
-    return sum([tensor.nbytes for tensor in tensors])
+    return sum(map(_nbytes, tensors))

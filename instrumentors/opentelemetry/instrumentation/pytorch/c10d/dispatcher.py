@@ -10,6 +10,7 @@ from opentelemetry.instrumentation.pytorch.c10d.calls import Kind, Tracker, kind
 from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
 from opentelemetry.instrumentation.pytorch.c10d.waits import Launch
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
+from torch._C import DisableTorchFunction
 from torch.distributed import ProcessGroup, Work
 
 from torch_otel.probe import (
@@ -71,7 +72,8 @@ def _kernel(operator: Any, kind: Kind, groups: Groups, tracker: Tracker) -> Func
         # Unboxing is slow. A call from a group's Python method has the group and `Work` unboxed.
         caller = local.caller
         group, caller.group = caller.group, None
-        issued = issue(group, args)
+        with DisableTorchFunction():  # or reading a size would run the job's overrides
+            issued = issue(group, args)
         try:
             result = proceed(keys & below, *args, **kwargs)
         except BaseException as error:

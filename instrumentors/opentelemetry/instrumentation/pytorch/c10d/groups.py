@@ -215,7 +215,7 @@ def _asked(members: Any, backend: Any, timeout: Any) -> Attributes:
             attributes[names.BACKEND] = str(backend)
         if timeout is not None:
             attributes[names.TIMEOUT] = timeout.total_seconds()
-        if isinstance(members, list | tuple | range):
+        if type(members) in (list, tuple, range):
             attributes[names.GROUP_SIZE] = len(members)
             attributes[names.GROUP_RANKS] = ranks.pack(members)[:MOST_TEXT]
     return attributes

@@ -12,6 +12,7 @@ from opentelemetry.instrumentation.pytorch.c10d.calls import Tracker, kind_of
 from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
 from opentelemetry.instrumentation.pytorch.c10d.waits import Launch
 from opentelemetry.instrumentation.pytorch.dynamo import skip_frame
+from torch._C import DisableTorchFunction
 from torch.distributed import distributed_c10d as c10d
 
 from torch_otel.probe import (
@@ -58,9 +59,10 @@ def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
             peer = args.root if kind.has_peer else -1
             caller = local.caller
             from_python, caller.group = caller.group is not None, None
-            launch = tracker.issue(
-                known, kind, inputs, outputs, peer, not args.async_op, from_python
-            )
+            with DisableTorchFunction():  # or reading a size would run the job's overrides
+                launch = tracker.issue(
+                    known, kind, inputs, outputs, peer, not args.async_op, from_python
+                )
             if from_python:
                 caller.launch = launch
             elif launch is not None:

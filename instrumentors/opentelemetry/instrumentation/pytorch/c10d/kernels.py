@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +40,5 @@ def redispatch(operator: Any) -> Function:
 def register(probe: Probe, namespace: str, name: str, kernel: Function) -> None:
     library = torch.library.Library(namespace, "IMPL")
     probe.on_undo(library._destroy)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
     probe.patches.applied.append(f"{namespace}::{name}")

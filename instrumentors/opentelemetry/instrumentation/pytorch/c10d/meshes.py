@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from opentelemetry.instrumentation.pytorch import roles
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
-from torch_otel.probe import Call, Probe
+from torch_otel.probe import Call, Probe, stored
 
 _STYLE_WORDS = {"ExpertParallel": "expert", "ContextParallel": "context"}
 
@@ -29,7 +28,7 @@ def install(probe: Probe) -> None:
     def parallelize(call: Call) -> Iterator[None]:
         yield
         style = call.argument(2, "parallelize_plan")
-        if call.error or style is None or isinstance(style, Mapping):  # it recurses for each style
+        if call.error is not None or style is None or stored.is_a(style, dict):  # it recurses
             return
         mesh = call.argument(1, "device_mesh") or device_mesh._mesh_resources.get_current_mesh()
         if len(dimensions := _dimensions(mesh)) == 1:
@@ -39,8 +38,7 @@ def install(probe: Probe) -> None:
     mesh_type = device_mesh.DeviceMesh
     probe.observe(mesh_type, "__init__", construct)
     # These two give a mesh its groups after its constructor has returned.
-    from_group = functools.wraps(mesh_type.from_group)(probe.observed(mesh_type.from_group, derive))
-    probe.patches.replace(mesh_type, "from_group", staticmethod(from_group))
+    probe.observe(mesh_type, "from_group", derive)
     if hasattr(mesh_type, "_unflatten"):  # not in 2.8
         probe.observe(mesh_type, "_unflatten", derive)
     probe.when_imported(

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 
 from torch_otel.model import names
-from torch_otel.probe import Call, Hook, Probe, wait_counter
+from torch_otel.probe import Call, Hook, Probe, stored, wait_counter
 
 _PACKAGE = "torch.distributed.checkpoint"
 _SAVE, _LOAD = names.CHECKPOINT_SAVE, names.CHECKPOINT_LOAD
@@ -36,7 +36,7 @@ _background_saves: WeakSet[Future[Any]] = WeakSet()
 
 
 def is_saving(waited_for: object) -> bool:
-    return isinstance(waited_for, Future) and waited_for in _background_saves
+    return stored.is_a(waited_for, Future) and waited_for in _background_saves
 
 
 def install(probe: Probe) -> None:
@@ -49,12 +49,14 @@ def install(probe: Probe) -> None:
                 or _Running.covers_this_thread()
             ):
                 return
-            if file_at is not None and isinstance(call.argument(file_at, "f"), io.BytesIO):
+            if file_at is not None and stored.is_a(call.argument(file_at, "f"), io.BytesIO):
                 return
             attributes = {names.CHECKPOINT_API: api, **probe.call_site()}
             with wait_counter(name), _Running(), probe.operation(call, name, attributes):
                 yield
-            if isinstance(future := getattr(call.result, "upload_completion", call.result), Future):
+            if stored.is_a(
+                future := stored.field(call.result, "upload_completion", call.result), Future
+            ):
                 _background_saves.add(future)
 
         return checkpoint
@@ -90,15 +92,8 @@ def install(probe: Probe) -> None:
 
         probe.observe(module, "_write_item", write_item)  # torch 2.8 to 2.16
 
-    def tell_torchscript(module: Any) -> None:
-        """It knows `torch.save` by its identity. Private: torch 2.8 to 2.16."""
-        builtins, key = module._get_builtin_table(), id(torch.save)
-        builtins[key] = "aten::save"
-        probe.on_undo(lambda: builtins.pop(key, None))
-
     probe.observe(torch, "save", hook(_SAVE, "torch.save", file_at=1))
     probe.observe(torch, "load", hook(_LOAD, "torch.load", file_at=0))
-    probe.when_imported("torch.jit._builtins", tell_torchscript)
     probe.when_imported(f"{_PACKAGE}.state_dict_saver", patch_saver)
     probe.when_imported(f"{_PACKAGE}.state_dict_loader", patch_loader)
     probe.when_imported(f"{_PACKAGE}.filesystem", quiet_writer)

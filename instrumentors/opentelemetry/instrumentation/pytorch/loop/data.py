@@ -14,7 +14,7 @@ from torch.utils.data._utils import worker
 
 from torch_otel.model import names
 from torch_otel.model.records import Attributes
-from torch_otel.probe import Call, Probe, guarded
+from torch_otel.probe import Call, Probe, guarded, stored
 
 if TYPE_CHECKING:
     from torch_otel.probe import LoaderPass
@@ -34,9 +34,12 @@ def install(probe: Probe) -> None:
         loader = probe.loop.new_loader_pass()
         loader.options.update(_options(call.args[0]))
         yield from _fetch(probe, call, loader, opening=True)
-        if isinstance(call.result, tuple(iterators)):
+        if stored.is_a(call.result, *iterators):
             passes[call.result] = loader  # persistent workers reuse one iterator for every pass
-        if workers := getattr(call.result, "_workers", None):  # torch 2.8 to 2.16
+        # Private: torch 2.8 to 2.16.
+        if stored.is_a(call.result, iterators[0]) and (
+            workers := stored.field(call.result, "_workers")
+        ):
             probe.loop.loader_started_workers([each.pid for each in workers])
 
     def start_worker(call: Call) -> None:
@@ -49,10 +52,10 @@ def install(probe: Probe) -> None:
         loader = passes.get(iterator) or passes.setdefault(iterator, loop.new_loader_pass())
         return _fetch(probe, call, loader)
 
-    def patch(loader: type, iterator: type) -> None:
+    def patch(loader: type, iterator: type, method: str = "__next__") -> None:
         iterators.append(iterator)
         probe.observe(loader, "__iter__", start_pass)
-        probe.observe(iterator, "__next__", next_batch)
+        probe.observe(iterator, method, next_batch)
 
     def patch_stateful(module: Any) -> None:
         probe.observe(module.StatefulDataLoader, "__iter__", start_pass)
@@ -60,12 +63,14 @@ def install(probe: Probe) -> None:
     patch(dataloader.DataLoader, dataloader._BaseDataLoaderIter)  # torch 2.8 to 2.16
     probe.observe(worker, "_worker_loop", start_worker)  # torch 2.8 to 2.16
     probe.when_imported("torchdata.stateful_dataloader", patch_stateful)
-    probe.when_imported("torchdata.nodes.loader", lambda m: patch(m.Loader, m.LoaderIterator))
+    probe.when_imported(
+        "torchdata.nodes.loader", lambda m: patch(m.Loader, m.LoaderIterator, "next")
+    )
 
 
 def _options(loader: object) -> Attributes:
-    made = vars(loader)
-    options = {name: made[name] for name in _OPTIONS if isinstance(made.get(name), int)}
+    made = stored.fields(loader)
+    options = {name: made[name] for name in _OPTIONS if type(made.get(name)) in (int, bool)}
     if "dataset" in made:
         options["dataset"] = type(made["dataset"]).__name__
     return {names.RUN_LOADER + name: value for name, value in options.items()}
@@ -80,7 +85,7 @@ def _fetch(
         yield
     finally:
         found = None
-        if not (opening or call.error):
+        if not opening and call.error is None:
             found = _contents(call.result, loader.options.get(_BATCH_SIZE))
         samples, tokens, packed = found or batches.Contents()
         if packed:

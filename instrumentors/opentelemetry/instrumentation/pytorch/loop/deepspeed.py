@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
 
-from opentelemetry.instrumentation.pytorch import origins, roles
+from opentelemetry.instrumentation.pytorch import modules, origins, roles
 from opentelemetry.instrumentation.pytorch.loop import optimizers
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 
-from torch_otel.probe import Call, Probe
+from torch_otel.probe import Call, Probe, stored
 
-# The names that DeepSpeed's and Megatron's `mpu` objects use, the most exact first.
-_TENSOR = (
-    "get_slice_parallel_group",
-    "get_tensor_model_parallel_group",
-    "get_model_parallel_group",
-)
-_PIPELINE = ("get_pipe_parallel_group", "get_pipeline_model_parallel_group")
+# Where DeepSpeed's and Megatron's `mpu` objects keep their groups. Their getters may be the job's code.
+_TENSOR = ("slice_proc_group", "_TENSOR_MODEL_PARALLEL_GROUP", "_MODEL_PARALLEL_GROUP")
+_PIPELINE = ("pp_proc_group", "_PIPELINE_MODEL_PARALLEL_GROUP", "_PIPE_PARALLEL_GROUP")
 
 
 def install(probe: Probe) -> None:
@@ -46,8 +41,8 @@ def install(probe: Probe) -> None:
         # ZeRO steps the optimizer once for each parameter group, or not at all after an overflow,
         # and then gathers the new weights.
         engine = vars(call.args[0])
-        optimizer = engine.get("basic_optimizer") or engine["optimizer"]
-        return optimizers.as_one_step(probe, call, optimizer)
+        basic = engine.get("basic_optimizer")
+        return optimizers.as_one_step(probe, call, engine["optimizer"] if basic is None else basic)
 
     def patch(module: Any) -> None:
         origins.Seen.deepspeed = True
@@ -65,22 +60,20 @@ def _groups(engine: Any) -> Iterator[tuple[Any, str]]:
     replicas = "sharded_data" if engine.zero_optimization_stage() else "data"
     yield made.get("seq_data_parallel_group"), replicas
     yield made.get("data_parallel_group"), "data"
-    for parameter in engine.module.parameters():  # ZeRO-3 gathers each on a group of its own choice
-        yield getattr(parameter, "ds_process_group", None), "sharded_data"
-        yield getattr(parameter, "ds_zero_param_process_group", None), "sharded_data"
+    for parameter in modules.parameters(engine.module):  # ZeRO-3 gathers each on its own group
+        yield stored.field(parameter, "ds_process_group"), "sharded_data"
+        yield stored.field(parameter, "ds_zero_param_process_group"), "sharded_data"
     sequence = made.get("seq_parallel_group")
     yield sequence, "context"
-    if (tensor := _ask(made.get("mpu"), _TENSOR)) is not sequence:  # Ulysses gives both names
+    if (tensor := _group_in(made.get("mpu"), _TENSOR)) is not sequence:  # Ulysses gives both names
         yield tensor, "tensor"
-    yield _ask(made.get("mpu"), _PIPELINE), "pipeline"
+    yield _group_in(made.get("mpu"), _PIPELINE), "pipeline"
     for group in (made.get("expert_parallel_group") or {}).values():
         yield group, "expert"
     for group in (made.get("expert_data_parallel_group") or {}).values():
         yield group, replicas
 
 
-def _ask(mpu: object, getters: tuple[str, ...]) -> Any:
-    for name in getters:
-        with contextlib.suppress(AttributeError, AssertionError):  # it has no such group
-            return getattr(mpu, name)()
-    return None
+def _group_in(mpu: object, names: tuple[str, ...]) -> Any:
+    found = (stored.field(mpu, name) for name in names)
+    return next((group for group in found if group is not None), None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from opentelemetry.instrumentation.pytorch import origins, roles
+from opentelemetry.instrumentation.pytorch import modules, origins, roles
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 
 from torch_otel.model import names
@@ -38,7 +38,7 @@ def install(probe: Probe) -> None:
             return
         if root not in roots:
             roots.add(root)
-            for path, module in call.args[1].named_modules():
+            for path, module in modules.named_modules(call.args[1]):
                 if hasattr(type(module), "fsdp_modules") and module._handle is not None:
                     parts = [part for part in path.split(".") if part not in _WRAPPERS]
                     module_names[module._handle] = ".".join(parts)

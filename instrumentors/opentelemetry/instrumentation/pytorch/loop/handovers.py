@@ -17,7 +17,7 @@ def install(probe: Probe) -> None:
 
     def wait(call: Call, start: float) -> Iterator[None]:
         yield
-        if not checkpoints.is_saving(call.args[0]) and batches.samples(call.result):
+        if not checkpoints.is_saving(call.args[0]) and batches.is_batch(call.result):
             probe.loop.batch_handed_over(start)
 
     def patch(owner: str, method: str) -> Any:

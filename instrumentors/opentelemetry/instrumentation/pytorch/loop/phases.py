@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from opentelemetry.instrumentation.pytorch import modules
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import flops
 
@@ -17,6 +18,7 @@ from torch_otel.probe import (
     Function,
     Probe,
     guarded,
+    stored,
 )
 
 
@@ -36,10 +38,14 @@ def install(probe: Probe) -> None:
     def backward(call: Call) -> Iterator[None]:
         loop, phase = probe.loop, None
         # `autograd.grad` comes this way too, as part of a forward pass or a compilation.
-        if call.kwargs.get("accumulate_grad"):
+        if call.keywords.get("accumulate_grad"):
             for loss in call.args[0][:1]:
-                if isinstance(loss, torch.Tensor) and not loss.is_cpu and not loss.is_meta:
-                    loop.trains_on_device(loss.get_device())
+                # It is -1 for the CPU and for a meta tensor.
+                if (
+                    stored.is_a(loss, torch.Tensor)
+                    and (index := torch.Tensor.get_device(loss)) >= 0
+                ):
+                    loop.trains_on_device(index)
             if phase := loop.enter("backward"):
                 note_resources()
         entered = loop.enter_autograd()
@@ -50,24 +56,24 @@ def install(probe: Probe) -> None:
             if phase:
                 loop.leave(phase, call.error)
 
+    mode_of = guarded(modules.is_training)
+
     @guarded
-    def mode_changed(training: bool) -> None:
-        if training:
-            probe.loop.evaluation_ended()
-        else:
+    def note_mode(module: object, before: bool) -> None:
+        if modules.is_training(module) is before:
+            return
+        if before:
             probe.loop.evaluation_began()
+        else:
+            probe.loop.evaluation_ended()
 
     def watch_train(original: Function) -> Function:
         @unseen
         def train(self: Any, *args: Any, **kwargs: Any) -> Any:  # runs per module: kept bare
-            before = getattr(self, "training", None)  # a frozen script has none
+            before = None if torch.compiler.is_dynamo_compiling() else mode_of(self)
             result = original(self, *args, **kwargs)
-            if (
-                not torch.compiler.is_dynamo_compiling()
-                and before is not None
-                and self.training != before
-            ):
-                mode_changed(self.training)
+            if before is not None:
+                note_mode(self, before)
             return result
 
         return train
@@ -90,7 +96,7 @@ class ForwardPasses:
 
     def begin(self, root: object) -> None:
         loop = self._probe.loop
-        training = torch.is_grad_enabled() and getattr(root, "training", True)
+        training = torch.is_grad_enabled() and modules.is_training(root) is not False
         if (training or loop.in_declared_step) and (phase := loop.enter("forward")):
             self._local.running = id(root), phase
             if not self._has_estimate:
@@ -109,5 +115,5 @@ class ForwardPasses:
 
     @guarded
     def _estimate(self, root: object) -> None:
-        if isinstance(root, torch.nn.Module) and (count := flops.per_token(root)):
+        if stored.is_a(root, torch.nn.Module) and (count := flops.per_token(root)):
             self._probe.process.add_run_notes({names.RUN_FLOPS_PER_TOKEN: count})

@@ -9,11 +9,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from opentelemetry.instrumentation.pytorch import roles
+from opentelemetry.instrumentation.pytorch import modules, roles
 
 from torch_otel.model import names
 from torch_otel.model.records import Attributes, Began
-from torch_otel.probe import Call, Probe
+from torch_otel.probe import Call, Probe, stored
 
 
 @dataclass
@@ -63,7 +63,7 @@ def install(probe: Probe) -> None:
         try:
             yield
         finally:
-            if call.error or not (name == "forward" and stage.is_last and run.has_loss):
+            if call.error is not None or not (name == "forward" and stage.is_last and run.has_loss):
                 leave(run, call.error)
 
     def leave(run: _Run, error: BaseException | None = None) -> None:
@@ -125,12 +125,11 @@ def _describe(schedule: Any, stages: list[Any]) -> Attributes:
 def _parameter_count(models: list[Any]) -> int:
     """Before any sharding. A DTensor's `numel` is that already, and FSDP1 keeps a list."""
     counts = {}
-    for module in (each for model in models for each in model.modules()):
-        if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
+    for _, module in (each for model in models for each in modules.named_modules(model)):
+        if (flat := stored.field(stored.field(module, "_handle"), "flat_param")) is not None:
             counts[id(flat)] = sum(flat._numels)
-        for parameter in module.parameters(recurse=False):
-            flattened = getattr(parameter, "_fsdp_flattened", False)
-            if not (flattened or torch.nn.parameter.is_lazy(parameter)):
+        for parameter in modules.own_parameters(module):
+            if not (stored.field(parameter, "_fsdp_flattened") or modules.is_lazy(parameter)):
                 counts[id(parameter)] = parameter.numel()
     return int(sum(counts.values()))
 
@@ -140,7 +139,7 @@ def _device_index(stage: Any) -> int | None:
     if device.type in ("cpu", "meta"):
         return None
     if device.index is None:  # a plain "cuda"
-        device = next(stage.submod.parameters(), torch.empty(0, device="meta")).device
+        device = next((each.device for each in modules.parameters(stage.submod)), device)
     return None if device.index is None else int(device.index)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from opentelemetry.instrumentation.pytorch import modules
 from opentelemetry.instrumentation.pytorch.loop.data import Watcher
 from opentelemetry.instrumentation.pytorch.torchrec import plans
 from opentelemetry.instrumentation.pytorch.torchrec.reading import (
@@ -21,6 +22,7 @@ from torch_otel.model.records import Attributes
 from torch_otel.probe import (
     Call,
     Probe,
+    stored,
 )
 
 _ESTIMATED_AS = {
@@ -48,7 +50,7 @@ def install(probe: Probe) -> None:
         pipeline, loop = call.args[0], probe.loop
         iterator = call.argument(1, "dataloader_iter")
         # One that has already met the iterator bare must go on seeing it so.
-        if iterator is not None and getattr(pipeline, "_dataloader_iter", None) is not iterator:
+        if iterator is not None and stored.field(pipeline, "_dataloader_iter") is not iterator:
             call.replace(1, "dataloader_iter", watcher.watch(pipeline, iterator))
         process.add_crash_note(names.PIPELINE_CLASS, class_name(pipeline))
         step = loop.declare_step(mode=_mode(pipeline))
@@ -59,8 +61,8 @@ def install(probe: Probe) -> None:
             yield
         finally:
             # A staged pipeline ends with None. One that trained may return the model's None.
-            spent = not (step.trained or call.error) and call.result is None
-            if spent or isinstance(call.error, StopIteration):
+            spent = not step.trained and call.error is None and call.result is None
+            if spent or stored.is_a(call.error, StopIteration):
                 step.cancel()
             else:
                 step.end(call.error)
@@ -86,23 +88,23 @@ def install(probe: Probe) -> None:
 
 
 def _mode(pipeline: Any) -> str:
-    training = getattr(getattr(pipeline, "_model", None), "training", True)
+    training = modules.is_training(stored.field(pipeline, "_model")) is not False
     return "train" if training and not class_name(pipeline).startswith("Eval") else "evaluate"
 
 
 def _bound(call: Call) -> dict[str, Any]:
     try:
-        bound = inspect.signature(type(call.args[0]).__init__).bind(*call.args, **call.kwargs)
+        bound = inspect.signature(type(call.args[0]).__init__).bind(*call.args, **call.keywords)
     except TypeError:  # the constructor will say so itself
         return {}
     bound.apply_defaults()
-    return {**bound.arguments, **call.kwargs}
+    return {**bound.arguments, **call.keywords}
 
 
 def _scalar_options(call: Call) -> Attributes:
     scalars = [
         (name, value if isinstance(value, int | float) else text(value))
         for name, value in _bound(call).items()
-        if isinstance(value, int | float | str | torch.device)
+        if stored.is_a(value, int, float, str, torch.device)
     ]
     return {names.PIPELINE_PREFIX + name: value for name, value in scalars[:MOST_DESCRIBED]}

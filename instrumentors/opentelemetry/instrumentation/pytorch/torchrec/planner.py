@@ -74,7 +74,7 @@ def install(probe: Probe) -> None:
 
 
 def _describe(probe: Probe, operation: Operation, search: Search, call: Call) -> None:
-    labels = {names.ERROR_TYPE: Failure.of(call.error).type} if call.error else {}
+    labels = {names.ERROR_TYPE: Failure.of(call.error).type} if call.error is not None else {}
     probe.measure(names.PLAN_DURATION, probe.now() - operation.start, labels)
     operation.attributes.update(plans.effort(search))
     if call.error is not None:

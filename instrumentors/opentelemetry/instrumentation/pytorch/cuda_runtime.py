@@ -1,0 +1,62 @@
+"""Asks CUDA or ROCm about events and streams, with the GIL released.
+
+`torch.cuda.Event.query` keeps the GIL, and the driver can block in there while another thread holds
+its lock. Every Python thread would freeze with it, our watchdog too. A ctypes call lets them run.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_float, c_int, c_void_p
+from typing import Any
+
+import torch
+
+_NOT_READY = 600
+
+
+class CudaRuntime:
+    """The runtime library that torch has loaded. Raises `AttributeError` if it can't be found."""
+
+    def __init__(self) -> None:
+        prefix, self._name = ("hip", "HIP") if torch.version.hip else ("cuda", "CUDA")
+        # The order in which torch's own calls are resolved: the process, then its own libraries.
+        everything = ctypes.CDLL(None)
+        is_global = hasattr(everything, f"{prefix}EventQuery")
+        library = everything if is_global else ctypes.CDLL(torch._C.__file__)
+
+        def function(name: str, *arguments: Any, result: Any = c_int) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments)((prefix + name, library))
+
+        self._query_event = function("EventQuery", c_void_p)
+        self._query_stream = function("StreamQuery", c_void_p)
+        self._elapsed_time = function("EventElapsedTime", POINTER(c_float), c_void_p, c_void_p)
+        self._set_device = function("SetDevice", c_int)
+        self._clear_error = function("GetLastError")
+        self._describe = function("GetErrorString", c_int, result=c_char_p)
+
+    def has_passed(self, event: Any) -> bool:
+        return self._is_done(self._query_event(event.cuda_event))
+
+    def is_idle(self, stream: Any) -> bool:
+        return self._is_done(self._query_stream(stream.cuda_stream))
+
+    def seconds_between(self, earlier: Any, later: Any) -> float:
+        milliseconds = c_float()
+        self._check(self._elapsed_time(milliseconds, earlier.cuda_event, later.cuda_event))
+        return milliseconds.value / 1000
+
+    def set_device(self, index: int) -> None:
+        self._check(self._set_device(index))
+
+    def _is_done(self, status: int) -> bool:
+        if status == _NOT_READY:
+            self._clear_error()  # or torch would take it for the outcome of its next launch
+            return False
+        self._check(status)
+        return True
+
+    def _check(self, status: int) -> None:
+        if status:
+            self._clear_error()  # one that has broken the context stays, and the job will meet it
+            raise RuntimeError(f"{self._name} error: {self._describe(status).decode()}")

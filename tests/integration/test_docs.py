@@ -1,0 +1,61 @@
+"""The docs' code runs, and so do the examples."""
+
+import importlib.util
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.support.launching import ROOT, free_port
+from tests.support.recorded import EARLIEST
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS = {
+    "torchtnt_unit": "torchtnt",
+    "hugging_face_trainer": "transformers",
+    "lightning_module": "lightning",
+}
+NEEDS["torchrec_pipeline"] = "torchrec"
+
+
+def blocks(language):
+    """Blocks marked `shell` need Docker, a cluster or a fresh clone, and are not run."""
+    return [
+        pytest.param(code, id=f"{page.name}-{index}")
+        for page in PAGES
+        for index, code in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+        )
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_blocks_run(job, code):
+    shutil.copytree(EARLIEST, job.folder / "torch-otel-runs")
+    job.fork("-c", code).wait()
+
+
+@pytest.mark.parametrize("code", blocks("sh"))
+def test_sh_blocks_run(job, code):
+    shutil.copy(ROOT / "examples" / "ddp.py", job.folder / "train.py")
+    job.out = job.folder / "torch-otel-runs"
+    shutil.copytree(EARLIEST, job.out)
+    job.start("bash", "-euo", "pipefail", "-c", code, PET_MASTER_PORT=free_port()).wait()
+
+
+@pytest.mark.parametrize(
+    "example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem
+)
+def test_examples_run_as_their_first_line_says(job, example):
+    if not importlib.util.find_spec(NEEDS.get(example.stem, "torch")):
+        pytest.skip(f"{NEEDS[example.stem]} is not installed")
+    line = example.read_text().partition("\n")[0].strip('"').partition(": ")[2]
+    job.out = job.folder / "torch-otel-runs"
+    job.start(
+        "bash",
+        "-c",
+        line.replace(example.name, shlex.quote(str(example))),
+        PET_MASTER_PORT=free_port(),
+    )
+    assert ", 10 steps." in job.wait().output
