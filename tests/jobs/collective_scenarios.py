@@ -116,6 +116,9 @@ def abandoned(rank):
 def timeout(rank):
     group, options = dist.new_group(), dist.AllreduceOptions()
     options.timeout = timedelta(seconds=0.2)
+    if torch.__version__ < "2.9":  # it heeds only the group's, which must also do for connecting
+        dist.barrier()
+        group = dist.new_group(timeout=timedelta(seconds=10))
     error = _error_of(lambda: group.allreduce([ones(1)], options).wait()) if rank == 0 else None
     dist.barrier()
     return error

@@ -3,6 +3,7 @@
 Each scenario is a run of its own that is named after it, and tells what the simulator counted.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -70,7 +71,11 @@ class Learner:
 def late(communicate):
     """Rank 1's stream gets there `LATE` after rank 0's, though its host is as prompt."""
     communicate()  # which may set up a communicator
-    Learner().train(lambda: (compute(LATE * rank), communicate()))
+    learner = Learner()
+    # `Work.wait` may skip the stream's wait for a call that is over, so the host must stay ahead.
+    stays_ahead = "SIMULATED_GPU_INSTANT_HOST" in os.environ and stretch == 1
+    with gpu_tools.held() if stays_ahead else contextlib.nullcontext():
+        learner.train(lambda: (compute(LATE * rank), communicate()))
 
 
 @scenario()
