@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.rivals import deep_fsdp, traceml
 from benchmarks.step_time import step_time, step_time_floor
-from tests.support.launching import ROOT, environment, eventually, free_port
-from tests.support.stack import Stack, sick_collector
+from tests.support.launching import ROOT, environment, free_port
+from tests.support.stack import Stack
 
 ROUNDS, COLLECTIVES = 41, 50
 STEPS_A_ROUND = 101  # one traced step, at the default rate
@@ -119,39 +119,6 @@ def memory():
             )
 
 
-def exit_delay():
-    def exit_takes(**variables):
-        with tempfile.TemporaryDirectory() as folder:
-            words = [sys.executable, ROOT / "tests" / "jobs" / "exporting_job.py"]
-            variables = environment(folder, **variables)
-            job = subprocess.Popen(
-                words,
-                env=variables,
-                cwd=folder,
-                stderr=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-            )
-            eventually(lambda: list(Path(folder).glob("*/*")))
-            Path(folder, "stop").touch()
-            start = time.perf_counter()
-            job.wait()
-            return time.perf_counter() - start
-
-    usual, both = (
-        exit_takes(),
-        {f"OTEL_{s}_EXPORTER": "torch_otel_file,otlp" for s in ("TRACES", "METRICS")},
-    )
-    for kind in ("refusing", "silent", "slow"):
-        for protocol in ("grpc", "http/protobuf"):
-            with sick_collector(kind) as endpoint:
-                took = exit_takes(
-                    OTEL_EXPORTER_OTLP_ENDPOINT=endpoint,
-                    OTEL_EXPORTER_OTLP_PROTOCOL=protocol,
-                    **both,
-                )
-            print(f"Exit delay with a {kind} collector, {protocol}: {took - usual:.1f} s")
-
-
 def start_up():
     """Against an environment that is this one without our package."""
     launch = "from opentelemetry.instrumentation.auto_instrumentation import run; run()"
@@ -193,7 +160,7 @@ def module(name, *arguments):
 
 
 PARTS = [collectives, lean, steps, world_size, step_time, step_time_floor, deep_fsdp, traceml]
-PARTS += [memory, exit_delay, start_up, wait_counter]
+PARTS += [memory, start_up, wait_counter]
 
 if __name__ == "__main__":
     by_name = {part.__name__: part for part in PARTS}

@@ -31,9 +31,8 @@ def test_with_a_hung_disk(job, bare, fault):
 
 
 @pytest.mark.parametrize("start", STARTS)
-@pytest.mark.parametrize(
-    ("kind", "protocol"), [("refusing", "grpc"), ("silent", "grpc"), ("slow", "http/protobuf")]
-)
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+@pytest.mark.parametrize("kind", ["refusing", "silent", "slow"])
 def test_with_a_sick_collector(job, bare, start, kind, protocol):
     with sick_collector(kind) as endpoint:
         otlp = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
