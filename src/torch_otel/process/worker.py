@@ -51,7 +51,6 @@ class Worker:
         self._recorder = recorder
         self._meter_provider = meter_provider
         self._meters = meters.of(meter_provider or metrics.get_meter_provider())
-        self._meters.follow(self._points)
         self._metrics_every_s = metrics_every_s
         is_chosen = bool(os.environ.get("OTEL_METRIC_EXPORT_INTERVAL")) or not early_metrics
         self._early_until = 0.0 if is_chosen else self._now() + _EARLY_METRICS_FOR_S
@@ -67,6 +66,7 @@ class Worker:
         self._requested = self._completed = 0
         self._metrics_too = False
         recorder.would_trace = self.processor.sampling.lane_context
+        self._meters.follow(self._points)  # last, since a reader's thread may collect at once
 
     def start(self) -> None:
         for name, loop in (("torch-otel", self._process), ("torch-otel-flush", self._flush)):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import torch_otel
 from tests.support.launching import eventually
 from tests.support.loops import loader, one_ahead, train
+from torch_otel.process.meters import Meters
 
 PAUSE = 0.25
 
@@ -189,3 +190,18 @@ def test_memory_is_read_as_the_steps_go_by(record):
     last = max(noted, key=lambda span: len(span["run.memory.step"]))
     assert last["run.memory.step"] == [1, 2, 3]
     assert min(last["run.memory.process"]) > 0
+
+
+def test_metrics_can_be_collected_at_the_moment_that_a_rank_wakes(record, monkeypatch):
+    follow, collected = Meters.follow, []
+
+    def follow_and_collect(self, points):
+        follow(self, points)
+        collected.append(list(points()))
+
+    monkeypatch.setattr(Meters, "follow", follow_and_collect)
+    recording = record()
+    with torch_otel.step():
+        pass
+    assert recording.finish().total("torch_otel.errors") == 0
+    assert len(collected) == 1
