@@ -56,7 +56,10 @@ def about(seconds):
 
 def column(telemetry, name, rank):
     """Of every step, traced or not."""
-    spans = (*telemetry.steps(rank), *telemetry.named("rank.exit", rank=rank))
+    spans = [
+        span for span in telemetry.spans if span.get("rank") == rank and span.get("history.step")
+    ]
+    spans.sort(key=lambda span: span["history.step"][0])
     return [value for span in spans for value in span.get(f"history.{name}") or ()]
 
 
