@@ -37,7 +37,7 @@ def install(probe: Probe) -> None:
         if stored.is_a(call.result, *iterators):
             passes[call.result] = loader  # persistent workers reuse one iterator for every pass
         # Private: torch 2.8 to 2.16.
-        if stored.is_a(call.result, iterators[0]) and (
+        if stored.is_a(call.result, dataloader._BaseDataLoaderIter) and (
             workers := stored.field(call.result, "_workers")
         ):
             probe.loop.loader_started_workers([each.pid for each in workers])

@@ -27,8 +27,5 @@ def per_token(model: torch.nn.Module) -> int | None:
 
 def _is_flat_shard(parameter: torch.Tensor) -> bool:
     """FSDP1's and ZeRO-3's have the size of this rank's share. A DTensor has its whole size."""
-    return (
-        not stored.fields(parameter)
-        .keys()
-        .isdisjoint(("_fsdp_flattened", "_is_flat_param", "ds_id"))
-    )
+    fields = stored.fields(parameter)
+    return any(mark in fields for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id"))
