@@ -7,9 +7,9 @@ import tempfile
 from collections import defaultdict
 
 from tests.support.launching import Job, eventually
-from torch_otel.report import rules
-from torch_otel.report.analysis import Analysis
-from torch_otel.report.load import sources
+from torch_otel.report import detectors
+from torch_otel.report.facts import Analysis
+from torch_otel.report.sources import reader
 
 WORK_S, STEPS = 0.1, 20
 STOPPING = {
@@ -69,7 +69,7 @@ def findings(size, arguments):
         with contextlib.suppress(AssertionError):  # a job that times out is diagnosed as it stands
             eventually(lambda: is_over(job))
         job.kill()
-        found = rules.diagnose(Analysis(sources.load(str(job.out)).run))
+        found = detectors.diagnose(Analysis(reader.load(str(job.out)).run))
     return [(finding.kind, finding.ranks, finding.cause) for finding in found]
 
 

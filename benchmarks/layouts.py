@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from tests.support import gpu
 from tests.support.launching import Job
-from torch_otel.report.analysis import Analysis
-from torch_otel.report.load import sources
-from torch_otel.report.render.summary import summarize
+from torch_otel.report.facts import Analysis
+from torch_otel.report.present.summary import summarize
+from torch_otel.report.sources import reader
 
 LAYOUTS = ("ddp", "fsdp", "fsdp1", "tp", "tp-fsdp", "pipeline", "pipeline-fsdp")
 RANKS, JITTER, STEPS = 4, 0.1, 16
@@ -39,7 +39,7 @@ def run(device, layout, seed, *more):
 
 
 def report(job):
-    loaded = sources.load(str(job.out))
+    loaded = reader.load(str(job.out))
     return summarize(Analysis(loaded.run), loaded)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import torch_otel
-from torch_otel.capture import memory
+from torch_otel.capture.system import memory
 
 loop, steps = sys.argv[1], int(sys.argv[2])
 device = "cuda" if loop == "gpu" else "cpu"

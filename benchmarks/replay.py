@@ -4,7 +4,7 @@ import gc
 import time
 
 from tests.support import pipelines
-from torch_otel.report.analysis import gains
+from torch_otel.report.facts.replay import gains
 
 STAGES, REPLICAS, MICROBATCHES, SLOW = 8, 128, 89, 300
 

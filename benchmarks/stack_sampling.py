@@ -11,7 +11,7 @@ import torch
 
 from torch_otel.model.clock import SYSTEM_CLOCK
 from torch_otel.model.settings import Settings
-from torch_otel.process.stack_samples import StackSamples
+from torch_otel.process.steps.stack_samples import StackSamples
 
 SECONDS = 30
 

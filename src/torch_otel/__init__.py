@@ -9,20 +9,20 @@ from torch_otel.model.ddp_data import DDPLoggingData, ddp_logging_data
 from torch_otel.version import __version__
 
 if TYPE_CHECKING:
-    from torch_otel.report.analysis.budget import Budget as Budget
-    from torch_otel.report.analysis.places import Place as Place
+    from torch_otel.report.detectors.bottleneck import Bottleneck as Bottleneck
+    from torch_otel.report.detectors.finding import Finding as Finding
     from torch_otel.report.errors import InputError as InputError
+    from torch_otel.report.facts.places import Place as Place
+    from torch_otel.report.facts.steps.budget import Budget as Budget
     from torch_otel.report.result import Report as Report
     from torch_otel.report.result import load_report as load_report
-    from torch_otel.report.rules.bottleneck import Bottleneck as Bottleneck
-    from torch_otel.report.rules.finding import Finding as Finding
 else:
     _IN_THE_REPORT = {
-        "Bottleneck": "rules.bottleneck",
-        "Budget": "analysis.budget",
-        "Finding": "rules.finding",
+        "Bottleneck": "detectors.bottleneck",
+        "Budget": "facts.steps.budget",
+        "Finding": "detectors.finding",
         "InputError": "errors",
-        "Place": "analysis.places",
+        "Place": "facts.places",
         "Report": "result",
         "load_report": "result",
     }

@@ -14,7 +14,7 @@ from torch_otel.lifecycle import session, starting
 from torch_otel.model.public import public
 
 if TYPE_CHECKING:
-    from torch_otel.capture.loop import DeclaredStep
+    from torch_otel.capture.hooks.loop import DeclaredStep
 
 
 @public

@@ -11,22 +11,23 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch_otel.capture import guard, observing, stored
-from torch_otel.capture.framework import Framework
+from torch_otel.capture import guard, stored
 from torch_otel.capture.guard import guarded, warn_once
-from torch_otel.capture.lookalikes import Function, hidden_from_warnings
-from torch_otel.capture.observing import Call, Hook
-from torch_otel.capture.patches import Patches
+from torch_otel.capture.patching import observing
+from torch_otel.capture.patching.framework import Framework
+from torch_otel.capture.patching.lookalikes import Function, hidden_from_warnings
+from torch_otel.capture.patching.observing import Call, Hook
+from torch_otel.capture.patching.patches import Patches
 from torch_otel.capture.wait_counters import wait_counter
 from torch_otel.lifecycle import session
 from torch_otel.lifecycle.starting import attach, finish_child, start, stop
 
 if TYPE_CHECKING:
-    from torch_otel.capture.batches import LoaderPass
-    from torch_otel.capture.communication import Communication, Sequences
-    from torch_otel.capture.graphs import Graph, Graphs
-    from torch_otel.capture.loop import DeclaredStep, Loop
-    from torch_otel.capture.operations import Operation
+    from torch_otel.capture.hooks.communication import Communication, Sequences
+    from torch_otel.capture.hooks.graphs import Graph, Graphs
+    from torch_otel.capture.hooks.loop import DeclaredStep, Loop
+    from torch_otel.capture.hooks.operations import Operation
+    from torch_otel.capture.steps.batches import LoaderPass
     from torch_otel.lifecycle.rank import Process
     from torch_otel.model.names import Metric
     from torch_otel.model.settings import Settings
@@ -163,14 +164,14 @@ class Probe:
 
     def begin_operation(self, name: str, attributes: Mapping[str, Any]) -> Operation:
         """For work that no one call spans. The caller must finish it."""
-        from torch_otel.capture.operations import Operation
+        from torch_otel.capture.hooks.operations import Operation
 
         runtime = self._session.runtime
         return Operation(runtime.recorder, runtime.threads.here(), name, dict(attributes))
 
     def call_site(self) -> dict[str, Any]:
         """Attributes that give the line of the user's code that this thread is at."""
-        from torch_otel.capture.operations import call_site
+        from torch_otel.capture.hooks.operations import call_site
 
         return call_site()
 

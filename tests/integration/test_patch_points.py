@@ -99,7 +99,7 @@ class Unit(TrainUnit):
     def get_next_train_batch(self, state, data_iter): return next(data_iter) + 1
 assert hasattr(Unit.get_next_train_batch, "__wrapped__")
 data = cloudpickle.dumps(Unit)
-assert b"torch_otel.capture.observing" not in data
+assert b"torch_otel.capture.patching.observing" not in data
 del Unit
 assert cloudpickle.loads(cloudpickle.dumps(cloudpickle.loads(data).get_next_train_batch))(0, 0, iter([1])) == 2
 """

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torch_otel
-from torch_otel.capture import device as device_clock
+from torch_otel.capture.device import clock as device_clock
 
 FORWARD, BACKWARD, LATE, STEPS = 0.02, 0.03, 0.04, 6
 # Where the host paces the device, its own delays show, so all times are this much longer.

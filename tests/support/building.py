@@ -4,13 +4,13 @@ import json
 from collections import defaultdict
 
 from torch_otel.model import names, ranks
-from torch_otel.report import rules
-from torch_otel.report.analysis import Analysis
-from torch_otel.report.load import intake
-from torch_otel.report.load.attempts import Loaded
-from torch_otel.report.load.otlp import Span
-from torch_otel.report.load.run import Run
-from torch_otel.report.render import summary
+from torch_otel.report import detectors
+from torch_otel.report.collected import intake
+from torch_otel.report.collected.otlp import Span
+from torch_otel.report.collected.run import Run
+from torch_otel.report.facts import Analysis
+from torch_otel.report.present import summary
+from torch_otel.report.sources.attempts import Loaded
 
 SIDE_THREAD = {names.THREAD_ID: 7, names.THREAD_NAME: "heartbeat"}
 WORK = {"data": 0.01, "forward": 0.03, "backward": 0.05, "optimizer": 0.01}
@@ -167,7 +167,7 @@ class Builder:
         return summary.summarize(analysis, Loaded(analysis.run))
 
     def findings(self):
-        return rules.diagnose(self.analysis())
+        return detectors.diagnose(self.analysis())
 
     def verdicts(self):
         return [(finding.kind, finding.ranks, finding.cause) for finding in self.findings()]

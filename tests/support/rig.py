@@ -5,19 +5,19 @@ import contextlib
 from opentelemetry.sdk.trace import TracerProvider
 
 from torch_otel.capture import guard
-from torch_otel.capture.communication import Communication
-from torch_otel.capture.graphs import Graphs
-from torch_otel.capture.loop import Loop
-from torch_otel.capture.operations import Operation
+from torch_otel.capture.hooks.communication import Communication
+from torch_otel.capture.hooks.graphs import Graphs
+from torch_otel.capture.hooks.loop import Loop
+from torch_otel.capture.hooks.operations import Operation
 from torch_otel.capture.recorder import Recorder
-from torch_otel.capture.steps import StepMachine
-from torch_otel.capture.threads import Threads
+from torch_otel.capture.steps.machine import StepMachine
+from torch_otel.capture.steps.threads import Threads
 from torch_otel.model import names, records
 from torch_otel.model.clock import Clock
 from torch_otel.model.identity import Identity
 from torch_otel.model.settings import Settings
 from torch_otel.process.processor import Processor
-from torch_otel.process.spans import SpanWriter
+from torch_otel.process.spans.writer import SpanWriter
 
 _RESOURCE = TracerProvider(shutdown_on_exit=False).resource
 

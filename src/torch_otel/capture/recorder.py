@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from opentelemetry import context, trace
 
-from torch_otel.capture import guard, memory
+from torch_otel.capture import guard
 from torch_otel.capture.black_box import BlackBox
-from torch_otel.capture.device import DeviceClock
+from torch_otel.capture.device.clock import DeviceClock
+from torch_otel.capture.system import memory
 from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Record

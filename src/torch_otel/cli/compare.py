@@ -7,10 +7,10 @@ import json
 import sys
 
 from torch_otel.cli import reading
-from torch_otel.report.comparison.side import Side
+from torch_otel.report.compare.side import Side
 from torch_otel.report.errors import InputError, naming_wrong_types
-from torch_otel.report.render import compared
-from torch_otel.report.render.summary import Json
+from torch_otel.report.present import compared
+from torch_otel.report.present.summary import Json
 
 
 def compare(arguments: argparse.Namespace) -> int:

@@ -13,9 +13,9 @@ from rich.console import Console
 
 from torch_otel.model import settings
 from torch_otel.report.errors import InputError
-from torch_otel.report.load import sources
-from torch_otel.report.load.attempts import Loaded
-from torch_otel.report.render.progress import Progress
+from torch_otel.report.present.progress import Progress
+from torch_otel.report.sources import reader
+from torch_otel.report.sources.attempts import Loaded
 
 
 def given_sources(arguments: argparse.Namespace) -> list[str]:
@@ -27,9 +27,7 @@ def load(
 ) -> Loaded:
     headers, lookback_s = dict(arguments.header), arguments.lookback * 86_400
     with Progress() as progress:
-        return sources.load(
-            listed, run, headers, lookback_s, progress.update, every_step=every_step
-        )
+        return reader.load(listed, run, headers, lookback_s, progress.update, every_step=every_step)
 
 
 @contextlib.contextmanager

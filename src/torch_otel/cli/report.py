@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 
 from torch_otel.cli import reading
-from torch_otel.report.analysis import Analysis
+from torch_otel.report.collected import kept_spans
 from torch_otel.report.errors import InputError, naming_wrong_types
-from torch_otel.report.load import kept_spans
-from torch_otel.report.load.attempts import Loaded
-from torch_otel.report.render import page, perfetto, summary, terminal
+from torch_otel.report.facts import Analysis
+from torch_otel.report.present import page, perfetto, summary, terminal
+from torch_otel.report.sources.attempts import Loaded
 
 _TRACE_BEGINS = '{"traceEvents":['
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from torch_otel.capture import bounded
 from torch_otel.cli import reading, report
-from torch_otel.report import rules, words
-from torch_otel.report.analysis import Analysis
+from torch_otel.report import detectors, words
 from torch_otel.report.errors import MALFORMED, InputError
-from torch_otel.report.load import sources
-from torch_otel.report.render import summary, terminal
-from torch_otel.report.render.progress import Progress
+from torch_otel.report.facts import Analysis
+from torch_otel.report.present import summary, terminal
+from torch_otel.report.present.progress import Progress
+from torch_otel.report.sources import reader
 
 _PEERS_STALL_WITHIN_S = 4.0
 _BLOCKED_FOR_S = 1.5
@@ -73,7 +73,7 @@ class Reporter:
         if self._thread:
             self._thread.join()
         with Progress() as progress:
-            loaded = sources.load(list(map(str, self._folders)), on_progress=progress.update)
+            loaded = reader.load(list(map(str, self._folders)), on_progress=progress.update)
         loaded.status = status
         print(flush=True)
         report.show(loaded, html=self._folder_of(loaded.run.run_id) / "report.html")
@@ -100,9 +100,9 @@ class Reporter:
 
     def _tell_of_hang(self, folders: list[Path]) -> None:
         with contextlib.suppress(InputError, OSError, *MALFORMED):  # the last report will say why
-            loaded = sources.load(list(map(str, folders)))
+            loaded = reader.load(list(map(str, folders)))
             analysis = Analysis(loaded.run)
-            stuck = any(each.kind in ("hang", "mismatch") for each in rules.diagnose(analysis))
+            stuck = any(each.kind in ("hang", "mismatch") for each in detectors.diagnose(analysis))
             if stuck and loaded.run.attempt_id not in self._told:
                 self._told.add(loaded.run.attempt_id)
                 text = terminal.render_first_finding(summary.summarize(analysis, loaded))

@@ -15,9 +15,9 @@ from rich.text import Text
 from torch_otel.cli import reading
 from torch_otel.report import words
 from torch_otel.report.errors import InputError, naming_wrong_types
-from torch_otel.report.load import sources
-from torch_otel.report.render import blocks
-from torch_otel.report.render.live import View
+from torch_otel.report.present import blocks
+from torch_otel.report.present.live import View
+from torch_otel.report.sources.reader import Reader
 
 _EVERY_S = 2.0
 _RESTARTS_WITHIN_S = 20.0
@@ -28,7 +28,7 @@ _WIDTH = 80
 class Watcher:
     """Reads what is new, and keeps the last view when a read fails."""
 
-    def __init__(self, reader: sources.Reader) -> None:
+    def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self.view: View | None = None
         self.problem = ""
@@ -93,7 +93,7 @@ class Watcher:
 def watch(arguments: argparse.Namespace) -> int:
     headers, lookback_s = dict(arguments.header), arguments.lookback * 86_400
     listed = reading.given_sources(arguments)
-    reader = sources.Reader(listed, arguments.run, headers, lookback_s, live=not arguments.once)
+    reader = Reader(listed, arguments.run, headers, lookback_s, live=not arguments.once)
     watcher, terminal = Watcher(reader), reading.terminal()
     watcher.refresh()
     if arguments.once:

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.trace import Link, Status
 
 from torch_otel.model import names, settings
-from torch_otel.process import scrubbing
+from torch_otel.process.text import scrubbing
 
 
 def is_ours(span: ReadableSpan) -> bool:

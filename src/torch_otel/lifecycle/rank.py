@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from torch_otel.capture import observing, places, wait_counters, worker_stacks
-from torch_otel.capture.framework import Framework
+from torch_otel.capture import wait_counters
 from torch_otel.capture.guard import guarded
-from torch_otel.capture.patches import Patches
-from torch_otel.lifecycle import last_words
+from torch_otel.capture.patching import observing
+from torch_otel.capture.patching.framework import Framework
+from torch_otel.capture.patching.patches import Patches
+from torch_otel.capture.system import places, worker_stacks
+from torch_otel.lifecycle import speaker
 from torch_otel.lifecycle.identity import Store, agree, tell_children
 from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model.identity import Identity
@@ -74,7 +76,7 @@ class Process:
     def leave_note(self, note: Path) -> None:
         """For the launcher to read if this rank dies or freezes."""
         with contextlib.suppress(OSError, ValueError):
-            last_words.leave(self._runtime.recorder, note)
+            speaker.leave(self._runtime.recorder, note)
 
     def publish_worker_stack(self) -> None:
         """In a loader's worker."""
@@ -132,7 +134,7 @@ class Process:
     def speak_for(self, note: Path, exit_code: int, stop: tuple[str, float] | None = None) -> None:
         """`stop` is who told the rank to end, and when."""
         with contextlib.suppress(OSError, ValueError):  # it died before it joined
-            self._runtime.speaker.ended(note, exit_code, last_words.Stop(*stop) if stop else None)
+            self._runtime.speaker.ended(note, exit_code, speaker.Stop(*stop) if stop else None)
 
     def look_after(self, note: Path) -> None:
         """Report a stall for the rank if its own watchdog can't run."""

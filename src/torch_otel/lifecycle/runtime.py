@@ -13,22 +13,24 @@ from typing import Any
 
 from opentelemetry import metrics, trace
 
-from torch_otel.capture import cpu, guard, wait_counters
-from torch_otel.capture.communication import Communication
-from torch_otel.capture.graphs import Graphs
+from torch_otel.capture import guard, wait_counters
 from torch_otel.capture.guard import guarded
-from torch_otel.capture.lookalikes import Function
-from torch_otel.capture.loop import Loop
-from torch_otel.capture.patches import Patches
+from torch_otel.capture.hooks.communication import Communication
+from torch_otel.capture.hooks.graphs import Graphs
+from torch_otel.capture.hooks.loop import Loop
+from torch_otel.capture.patching.lookalikes import Function
+from torch_otel.capture.patching.patches import Patches
 from torch_otel.capture.recorder import Recorder
-from torch_otel.capture.threads import Threads
+from torch_otel.capture.steps.threads import Threads
+from torch_otel.capture.system import cpu
 from torch_otel.export import files, otlp, sdk, sending
 from torch_otel.lifecycle import identity
-from torch_otel.lifecycle.last_words import Speaker
 from torch_otel.lifecycle.options import Options
+from torch_otel.lifecycle.speaker import Speaker
 from torch_otel.model import names
 from torch_otel.model.records import Began, Failure, Finished, Spent, Thread
-from torch_otel.process import meters, sdk_internals
+from torch_otel.process import sdk_internals
+from torch_otel.process.metrics import meters
 from torch_otel.process.worker import Worker
 
 _DEVICE_WAIT_S = 1.0

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from torch_otel.model import names, peaks
 from torch_otel.model.records import Attributes
-from torch_otel.process.figures import Figures
+from torch_otel.process.metrics.series import Point
 from torch_otel.process.state import RankState
-from torch_otel.process.totals import Point
+from torch_otel.process.steps.measuring import Figures
 
 
 class Flops:

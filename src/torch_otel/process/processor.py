@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from torch_otel.capture import cpu, guard, memory, wait_counters
+from torch_otel.capture import guard, wait_counters
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.recorder import Recorder
+from torch_otel.capture.system import cpu, memory
 from torch_otel.model import names
 from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Failure, Position
-from torch_otel.process import figures, stalls
-from torch_otel.process.budget import Budget
-from torch_otel.process.epochs import Epochs
 from torch_otel.process.flops import Flops
-from torch_otel.process.memory_trend import MemoryTrend
-from torch_otel.process.sampling import Sampling
-from torch_otel.process.spans import Planned, SpanWriter
-from torch_otel.process.stack_samples import StackSamples
+from torch_otel.process.metrics.budget import Budget
+from torch_otel.process.metrics.series import Point
+from torch_otel.process.spans.epochs import Epochs
+from torch_otel.process.spans.sampling import Sampling
+from torch_otel.process.spans.traces import Traces
+from torch_otel.process.spans.writer import Planned, SpanWriter
+from torch_otel.process.stalls import describing
+from torch_otel.process.stalls.watchdog import Prober, Watchdog
 from torch_otel.process.state import RankState
-from torch_otel.process.timeline import HOLD_S, ClosedStep
-from torch_otel.process.totals import Point
-from torch_otel.process.traces import Traces
-from torch_otel.process.watchdog import Prober, Watchdog
+from torch_otel.process.steps import measuring
+from torch_otel.process.steps.memory_trend import MemoryTrend
+from torch_otel.process.steps.stack_samples import StackSamples
+from torch_otel.process.steps.timeline import HOLD_S, ClosedStep
 from torch_otel.process.work import SHOWN_ANYWHERE, Work
 
 _FAILED_CALL_HOLD_S = 1.0
@@ -154,7 +156,7 @@ class Processor:
         yield names.RANK_INFO, int(not self.exited), recorder.identity.placement()
         if not self.exited:
             since = watchdog.progress_at
-            yield from stalls.points(self.state, self._now(), since, has_left=watchdog.has_left)
+            yield from describing.points(self.state, self._now(), since, has_left=watchdog.has_left)
         reading = memory.read(recorder.device.memory)
         for metric, sizes in zip((names.MEMORY_USAGE, names.MEMORY_LIMIT), reading, strict=True):
             for kind, size in sizes.items():
@@ -193,7 +195,7 @@ class Processor:
         state, first = self.state, step.first
         previous_end, self._previous_end = self._previous_end, step.end
         samples = self.stack_samples.during(step, state.device)
-        measured = figures.measure(step, previous_end, state.device, [s.time for s in samples])
+        measured = measuring.measure(step, previous_end, state.device, [s.time for s in samples])
         self.stack_samples.count(samples, measured.doing)
         self._budget.add_step(first.mode, measured)
         whole = not first.joined and not first.failure
@@ -260,7 +262,9 @@ class Processor:
         since = self._watchdog.progress_at
         if self._stalled is None or abs(self._stalled[0] - since) > 0.001:
             self._stalled = since, self._interrupt(None, {}, next_step=True)
-        details = stalls.describe(self.state, self._now(), since, self._recorder.identity.launched)
+        details = describing.describe(
+            self.state, self._now(), since, self._recorder.identity.launched
+        )
         self.traces.stall(self._stalled[1], since, details)
 
     def _interrupt(

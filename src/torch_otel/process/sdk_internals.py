@@ -25,8 +25,8 @@ from opentelemetry.metrics import Histogram
 from opentelemetry.sdk import version
 
 from torch_otel.capture import guard
-from torch_otel.capture.lookalikes import Function
-from torch_otel.capture.patches import Patches
+from torch_otel.capture.patching.lookalikes import Function
+from torch_otel.capture.patching.patches import Patches
 from torch_otel.process.fork_gate import gate
 
 if TYPE_CHECKING:

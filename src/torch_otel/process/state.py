@@ -9,13 +9,13 @@ from typing import Any
 from torch_otel.capture.guard import report_fault
 from torch_otel.model import names, records
 from torch_otel.model.records import Attributes, Fetched, Position, Record, Thread
-from torch_otel.process.calls import Calls
-from torch_otel.process.device_times import DeviceTimes
-from torch_otel.process.interruptions import Interruptions
-from torch_otel.process.ledger import INTERRUPTION_OF
-from torch_otel.process.timeline import Timeline
-from torch_otel.process.totals import Totals
-from torch_otel.process.trail import Trail
+from torch_otel.process.calls.tracking import Calls
+from torch_otel.process.metrics.series import Totals
+from torch_otel.process.steps.activities import INTERRUPTION_OF
+from torch_otel.process.steps.device_times import DeviceTimes
+from torch_otel.process.steps.interruptions import Interruptions
+from torch_otel.process.steps.recent_work import Trail
+from torch_otel.process.steps.timeline import Timeline
 from torch_otel.process.work import Work
 
 _MOST_THREADS = 64

@@ -17,10 +17,11 @@ from opentelemetry import metrics, trace
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.recorder import Recorder
 from torch_otel.model.records import Attributes, Failure
-from torch_otel.process import meters, sdk_internals
+from torch_otel.process import sdk_internals
+from torch_otel.process.metrics import meters
+from torch_otel.process.metrics.series import Point
 from torch_otel.process.processor import Processor
-from torch_otel.process.spans import SpanWriter
-from torch_otel.process.totals import Point
+from torch_otel.process.spans.writer import SpanWriter
 
 # Between steps the caches are cold, so a turn costs nearly as much for one step as for several.
 _TICK_S = 1.0

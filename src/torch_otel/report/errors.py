@@ -9,7 +9,6 @@ from torch_otel.model.public import public
 
 
 @public
-@public
 class InputError(Exception):
     """Says what is wrong with the source, and where. The command prints it and exits with 2."""
 

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_otel.model.public import public
-from torch_otel.report.analysis import Analysis
-from torch_otel.report.analysis.budget import Budget
+from torch_otel.report.collected.run import Run
+from torch_otel.report.detectors.bottleneck import Bottleneck
+from torch_otel.report.detectors.finding import Finding
 from torch_otel.report.errors import naming_wrong_types
-from torch_otel.report.load import sources as reading
-from torch_otel.report.load.attempts import Loaded
-from torch_otel.report.render import page, summary, terminal
-from torch_otel.report.rules.bottleneck import Bottleneck
-from torch_otel.report.rules.finding import Finding
+from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps.budget import Budget
+from torch_otel.report.present import page, summary, terminal
+from torch_otel.report.sources import reader as reading
+from torch_otel.report.sources.attempts import Loaded
 
 
 @public
@@ -72,6 +73,12 @@ class Report:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_analysis": None, "_page": self.to_html()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """0.1.0 pickled no page, so its report gets one without the charts."""
+        vars(self).update(state, _analysis=None)
+        if "_page" not in state:
+            vars(self)["_page"] = page.render(self._summary, Analysis(Run(self.run_id, "")))
 
     def __str__(self) -> str:
         return terminal.render(self._summary)

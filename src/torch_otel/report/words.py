@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection
 
 from torch_otel.model import ranks
@@ -28,6 +29,10 @@ def duration(value: float) -> str:
         if value >= 2 * length:
             return count(round(value / length), unit)
     return count(round(value), "second")
+
+
+def moment(since_1970: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(since_1970))
 
 
 def count(number: int, noun: str, ending: str = "s") -> str:

@@ -65,7 +65,7 @@ def test_jaeger_has_each_step_with_both_ranks_and_prometheus_the_histogram(stack
 
 
 def test_the_report_reads_jaeger_and_the_collectors_file(stack, jobs, monkeypatch):
-    from torch_otel.report.load import jaeger, sources
+    from torch_otel.report.sources import jaeger, reader
 
     url, file = f"http://{stack.jaeger_ui}", stack.folder / "collected.json"
     eventually(lambda: (stack.folder / "collected.json").read_text().count('"rank.exit"') >= 4)
@@ -77,7 +77,7 @@ def test_the_report_reads_jaeger_and_the_collectors_file(stack, jobs, monkeypatc
         assert "grpc" in report(source, "--run", "http")["other_runs"]
     assert report(f"{url}/trace/{stack.traces('grpc').named('step')[0].trace}")["run_id"] == "grpc"
     monkeypatch.setattr(jaeger, "PAGE", 5)  # so that Jaeger cuts its replies
-    assert sources.load(url, "grpc").run.spans == len(stack.traces("grpc").spans)
+    assert reader.load(url, "grpc").run.spans == len(stack.traces("grpc").spans)
 
 
 def test_every_dashboard_query_returns_data(stack, jobs):

@@ -6,7 +6,7 @@ import subprocess
 
 from tests.support.launching import TORCH_OTEL, Job, environment, eventually
 from tests.support.recorded import EARLIEST as RUN
-from torch_otel.report.load import sources
+from torch_otel.report.sources import reader
 
 
 def test_a_pipe_gets_plain_lines_from_before_the_job_until_its_end(job, tmp_path):
@@ -29,7 +29,7 @@ def test_a_terminal_gets_a_screen_that_is_drawn_in_place():
     ours, theirs = pty.openpty()
     variables = environment(TERM="xterm", COLUMNS=80, LINES=24)
     subprocess.run(
-        [TORCH_OTEL, "watch", "--run", sources.load(str(RUN)).run.run_id, RUN],
+        [TORCH_OTEL, "watch", "--run", reader.load(str(RUN)).run.run_id, RUN],
         stdin=theirs,
         stdout=theirs,
         env=variables,

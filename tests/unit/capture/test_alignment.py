@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from torch_otel.capture.alignment import ClockAlignment
+from torch_otel.capture.device.alignment import ClockAlignment
 
 
 @pytest.mark.parametrize("drift", [-1e-4, 0, 1e-4])

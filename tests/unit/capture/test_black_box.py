@@ -3,8 +3,9 @@ import json
 import pytest
 
 from tests.support.rig import Rig
-from torch_otel.capture import black_box, memory
-from torch_otel.process.trail import Trail
+from torch_otel.capture import black_box
+from torch_otel.capture.system import memory
+from torch_otel.process.steps.recent_work import Trail
 
 
 @pytest.mark.parametrize("steps", [10, 2000])

@@ -1,4 +1,4 @@
-from torch_otel.capture import memory
+from torch_otel.capture.system import memory
 
 
 def test_the_containers_limit_is_that_of_the_nearest_cgroup_that_has_one(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.rig import Rig
-from torch_otel.capture import memory
+from torch_otel.capture.system import memory
 
 ALONE = {
     "a second optimizer": lambda rig: rig.update("own"),

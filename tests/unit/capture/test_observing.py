@@ -4,8 +4,9 @@ import warnings
 
 import pytest
 
-from torch_otel.capture import guard, observing
-from torch_otel.capture.patches import Patches
+from torch_otel.capture import guard
+from torch_otel.capture.patching import observing
+from torch_otel.capture.patching.patches import Patches
 
 
 @pytest.fixture(autouse=True)

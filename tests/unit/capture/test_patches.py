@@ -8,8 +8,9 @@ import types
 import pytest
 
 from tests.support.looks import looks
-from torch_otel.capture import observing, stored
-from torch_otel.capture.patches import Patches
+from torch_otel.capture import stored
+from torch_otel.capture.patching import observing
+from torch_otel.capture.patching.patches import Patches
 
 LIBRARY = """
 from math import sqrt

@@ -3,7 +3,7 @@ import json
 import threading
 import weakref
 
-from torch_otel.capture import places
+from torch_otel.capture.system import places
 
 
 def test_the_place_is_the_innermost_line_outside_libraries():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.rig import Rig
-from torch_otel.capture.steps import State
+from torch_otel.capture.steps.machine import State
 from torch_otel.model import records
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import torch_otel
 from tests.support.launching import eventually
 from tests.support.loops import loader, one_ahead, train
-from torch_otel.process.meters import Meters
+from torch_otel.process.metrics.meters import Meters
 
 PAUSE = 0.25
 

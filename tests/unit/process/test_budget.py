@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.rig import Rig
 from torch_otel.model import names, peaks, records
-from torch_otel.process.stack_samples import Sample
+from torch_otel.process.steps.stack_samples import Sample
 
 
 def at_exit(rig):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_otel.model import names
-from torch_otel.process.call_totals import MOST_WRITTEN, CallTotals, Sketch, Tally
+from torch_otel.process.metrics.call_totals import MOST_WRITTEN, CallTotals, Sketch, Tally
 
 
 def written(totals):

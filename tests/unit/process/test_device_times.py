@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torch_otel.model.records import Reached
-from torch_otel.process.device_times import DeviceTimes
+from torch_otel.process.steps.device_times import DeviceTimes
 
 
 def times(*marks, offset=0.0):

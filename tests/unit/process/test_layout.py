@@ -4,7 +4,7 @@ import pytest
 
 from torch_otel.model import names
 from torch_otel.model.records import Group
-from torch_otel.process.layout import MOST_GROUPS, Layout
+from torch_otel.process.calls.groups import MOST_GROUPS, Layout
 
 
 def layout_of(*groups):

@@ -4,7 +4,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation, View
 
 from torch_otel.model import names
-from torch_otel.process import meters, sdk_internals
+from torch_otel.process import sdk_internals
+from torch_otel.process.metrics import meters
 
 
 @pytest.mark.parametrize(

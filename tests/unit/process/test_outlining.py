@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from torch_otel.model.records import Group, Issued, Request, Thread
-from torch_otel.process.outlining import outline
+from torch_otel.process.steps.outlining import outline
 from torch_otel.process.work import Collective
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch_otel.model import names, settings
 from torch_otel.model.limits import MOST_TEXT
 from torch_otel.model.records import Failure, Place
-from torch_otel.process import scrubbing
-from torch_otel.process.scrubbing import outgoing
+from torch_otel.process.text import scrubbing
+from torch_otel.process.text.scrubbing import outgoing
 
 LONG = "SECRET0123456789abcdefghijklmnopqrstuv"
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torch_otel.process import stretches
+from torch_otel.process.steps import intervals
 
 
 @given(
@@ -11,9 +11,9 @@ from torch_otel.process import stretches
 )
 def test_overlap_counts_each_moment_once(pieces, start, end):
     covered = {moment for first, length in pieces for moment in range(first, first + length)}
-    merged = stretches.union([(first, first + length) for first, length in pieces])
-    assert stretches.overlap(merged, start, end) == len(covered & set(range(start, end)))
-    cover = stretches.Cover(merged)
+    merged = intervals.union([(first, first + length) for first, length in pieces])
+    assert intervals.overlap(merged, start, end) == len(covered & set(range(start, end)))
+    cover = intervals.Cover(merged)
     assert cover.within(start, end) == len(covered & set(range(start, end)))
     left = {*range(5, 15), *range(18, 45)} & set(range(start, end)) - covered
     assert cover.left_of([(5, 15), (18, 45)], start, end) == len(left)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.rig import Rig
 from torch_otel.model import names, records
-from torch_otel.process import timeline
+from torch_otel.process.steps import timeline
 
 PARTS = (*names.CAUSES, *names.HISTORY_PAUSES)
 OWN = ["fetch", "forward", "backward", "reduce", "wait", "save", "collect", "update", "idle"]
@@ -143,7 +143,7 @@ def test_another_threads_work_is_shown_with_its_name_and_under_no_phase():
 def test_work_that_is_shed_keeps_its_place_in_the_figures(where, monkeypatch):
     monkeypatch.setattr(timeline, "_MOST_OPEN", 64)
     monkeypatch.setattr(timeline, "_KEPT_WHEN_SHEDDING", 8)
-    monkeypatch.setattr("torch_otel.process.ledger._MOST_SPANS", 64)
+    monkeypatch.setattr("torch_otel.process.steps.activities._MOST_SPANS", 64)
     rig = Rig().make("main").train()
     if where == "step":
         rig.backward(0)

@@ -71,7 +71,7 @@ def test_a_stall_comes_before_a_device_backends_watchdog_would_abort():
 
 
 def test_a_device_that_never_answers_delays_a_stall_by_seconds(monkeypatch):
-    monkeypatch.setattr("torch_otel.process.watchdog.Prober.start", lambda self: None)
+    monkeypatch.setattr("torch_otel.process.stalls.watchdog.Prober.start", lambda self: None)
     rig = Rig(stall_timeout=10).make("main").train()
     rig.recorder.device.last_mark = rig.now
     (stall,) = idle(rig, 15).spans("stall")

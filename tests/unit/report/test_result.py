@@ -6,7 +6,7 @@ import torch_otel
 from tests.support.building import Builder
 from tests.support.launching import in_process, report
 from tests.support.recorded import EARLIEST as RUN
-from torch_otel.report.load.attempts import Loaded
+from torch_otel.report.sources.attempts import Loaded
 
 
 def test_the_object_is_the_in_processs_report():

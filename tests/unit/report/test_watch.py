@@ -7,11 +7,12 @@ from tests.support.launching import in_process
 from tests.support.recorded import EARLIEST as RUN
 from torch_otel.cli.watch import Watcher
 from torch_otel.report.errors import InputError
-from torch_otel.report.load import export_lines, sources
+from torch_otel.report.sources import export_lines
+from torch_otel.report.sources.reader import Reader, load
 
 
 def test_a_line_has_the_rate_the_budget_and_the_verdict(run_of):
-    watcher = Watcher(sources.Reader([str(run_of("compared_slow").out)], None, {}, 1, live=True))
+    watcher = Watcher(Reader([str(run_of("compared_slow").out)], None, {}, 1, live=True))
     watcher.refresh()
     assert re.search(
         r"step 32, ended, .* steps/s .*data \d+%.*ended: ranks 0, 1 \| .*data", watcher.line()
@@ -27,7 +28,7 @@ def test_once_needs_a_run(tmp_path):
 def test_a_wrong_value_is_refused_by_name_and_a_broken_line_is_noted(tmp_path):
     path = next(shutil.copytree(RUN, tmp_path / "run").glob("rank1.*.traces.*"))
     text = path.read_text()
-    watcher = Watcher(sources.Reader([str(tmp_path)], None, {}, 1, live=True))
+    watcher = Watcher(Reader([str(tmp_path)], None, {}, 1, live=True))
     path.write_text(text + '{"resourceSpans":[\n')
     for _ in range(2):  # at the first look, it may still be arriving
         watcher.refresh()
@@ -43,8 +44,8 @@ def test_files_that_hosts_append_to_are_read_once_however_the_writes_are_cut(tmp
     contents = {
         tmp_path / f"host{n}" / p.name: p.read_bytes() for n, p in enumerate(RUN.glob("*.traces.*"))
     }
-    reader = sources.Reader([str(tmp_path)], None, {}, 1, live=True)
-    whole = sources.load(str(RUN)).run.spans
+    reader = Reader([str(tmp_path)], None, {}, 1, live=True)
+    whole = load(str(RUN)).run.spans
     for share in (0.001, 0.3, 0.31, 0.7, 1):
         for path, content in contents.items():
             path.parent.mkdir(exist_ok=True)

@@ -1,0 +1,1 @@
+"""Times the compute stream with events, and puts those times on the host's clock."""

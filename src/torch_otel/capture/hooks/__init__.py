@@ -1,0 +1,1 @@
+"""What instrumentors call to report a loop, a collective, a CUDA graph or other work."""

@@ -1,0 +1,1 @@
+"""What Python and Linux say of this process: stacks, memory and cores."""

@@ -1,0 +1,1 @@
+"""Follows collectives from issue to completion, and knows their groups."""

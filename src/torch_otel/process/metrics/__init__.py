@@ -1,0 +1,1 @@
+"""Running totals over every call and step, and the meters that export them."""

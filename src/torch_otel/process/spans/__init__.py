@@ -1,0 +1,1 @@
+"""Chooses the steps to trace, and writes their spans."""

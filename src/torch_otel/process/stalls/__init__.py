@@ -1,0 +1,1 @@
+"""Notices that a rank makes no progress, and says where it stands."""

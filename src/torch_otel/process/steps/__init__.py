@@ -1,0 +1,1 @@
+"""Cuts a rank's work into steps, and says where each step's time went."""

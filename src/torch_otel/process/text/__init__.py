@@ -1,0 +1,1 @@
+"""Keeps secrets out of the text that leaves the process."""

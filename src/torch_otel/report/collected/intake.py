@@ -1,0 +1,291 @@
+"""Adds spans to a run, one at a time and in any order."""
+
+from __future__ import annotations
+
+import functools
+import json
+from sys import intern
+from typing import Any
+
+from msgspec.structs import replace
+
+from torch_otel.model import names, ranks
+from torch_otel.report.collected import otlp, replay_intake
+from torch_otel.report.collected.otlp import Span
+from torch_otel.report.collected.run import (
+    TRANSFERS,
+    Pauses,
+    Rank,
+    Row,
+    Run,
+    Signature,
+    Stall,
+    Stop,
+    Totals,
+    Waiting,
+)
+
+_KEPT_BY_NAME = (names.PLAN, names.SETUP, names.DDP_INIT, names.DEVICE_ERROR)
+_signature = functools.lru_cache(maxsize=4096)(Signature.of)  # equal calls share one object
+
+
+def add(run: Run, span: Span) -> None:
+    """Raises one of `errors.MALFORMED` if an attribute is not as docs/telemetry.md says."""
+    key = hash((span.trace_id, span.span_id))
+    if key in run.seen:
+        return
+    run.seen.add(key)
+    run.spans += 1
+    if span.start < run.start:
+        run.start = span.start
+    if span.end > run.end:
+        run.end = span.end
+    found = span.attributes
+    number = _whole(found[names.RANK], names.RANK)
+    rank = run.ranks[number]
+    step = found.get(names.STEP_NUMBER)
+    if run.kept is not None and step is not None:
+        run.kept.add(step, span)
+    if names.OPERATION in found:
+        _add_call(run, span, number, rank, step)
+    elif span.name in names.PHASES and step is not None:
+        if not span.on_side_thread:
+            run.phases[number, step, span.name] += span.seconds
+            run.timelines.add(step, number, span)
+            rank.went_on_at = max(rank.went_on_at, span.start)
+            replay_intake.add_phase(run, span, number, step)
+    elif found.get(names.STEP_PHASE) != span.name:  # a third party's phase may have any name
+        _add_other(run, span, number, rank, step)
+
+
+def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -> None:
+    """A side thread's call is counted and matched, but says nothing of where training is."""
+    found = span.attributes
+    training = names.THREAD_NAME not in found
+    operation, group = str(found[names.OPERATION]), intern(str(found.get(names.GROUP, "")))
+    origin, size = intern(str(found.get(names.ORIGIN, "other"))), int(found.get(names.SIZE, 0))
+    calls = run.calls[operation, group, origin, number]
+    calls.count += 1
+    calls.size += size
+    run.members[group].add(number)
+    if names.MESH_DIMENSION in found:
+        run.mesh_dimensions[group] = str(found[names.MESH_DIMENSION])
+    seconds = -1.0
+    if span.error is not None:
+        calls.errors += 1
+        run.members[group].update(ranks.unpack(str(found.get(names.GROUP_RANKS, ""))))
+        if training and (rank.failed_call is None or span.end > rank.failed_call.end):
+            rank.failed_call = span
+    elif found.get(names.TIMING) != "launch":
+        seconds = span.seconds
+        calls.durations.append(seconds)
+        if bandwidth := found.get(names.BUS_BANDWIDTH):
+            calls.bandwidths.append(bandwidth)
+        if training and span.start > rank.went_on_at:
+            rank.went_on_at = span.start
+    signature = operation, size, found.get(names.DTYPE), bool(found.get(names.SPARSE))
+    _match(run, group, int(found.get(names.SEQUENCE, 0)), number, signature, seconds, origin)
+    if step is not None:
+        detail = _detail(size, group)
+        if step > calls.last_step:
+            calls.last_step = step
+        if training:
+            run.step_groups.add(group)
+            replay_intake.add_call(run, span, number, step, timed=seconds >= 0)
+        else:
+            detail += f", on the thread {found[names.THREAD_NAME]}"
+        run.timelines.add(step, number, span, detail)
+
+
+@functools.lru_cache(maxsize=4096)
+def _detail(size: int, group: str) -> str:
+    return f"{size:,} B, group {group}"
+
+
+def _match(
+    run: Run,
+    group: str,
+    sequence: int,
+    rank: int,
+    raw: tuple[Any, ...],
+    seconds: float,
+    origin: str,
+) -> None:
+    if sequence and raw[0] not in TRANSFERS and not group.startswith("unregistered"):
+        run.matched[group, sequence].append((rank, _signature(*raw), seconds, origin))
+
+
+def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) -> None:
+    found = span.attributes
+    if int(found.get(names.FORMAT, 1)) > names.FORMAT_VERSION:
+        raise ValueError(
+            f"format {found[names.FORMAT]} is from a newer torch-otel; upgrade this one"
+        )
+    if names.WORLD_SIZE in found:
+        run.world_size = max(run.world_size, _whole(found[names.WORLD_SIZE], names.WORLD_SIZE))
+        rank.host = str(found.get(names.HOST, "")) or rank.host
+        if names.LAUNCH_ID in found:
+            run.launch_ids.add(str(found[names.LAUNCH_ID]))
+            run.restart_count = max(run.restart_count, int(found.get(names.RESTART_COUNT, 0)))
+    if names.HISTORY + "step" in found:
+        _add_history(rank, found)
+    if names.RUN_GROUPS in found:
+        replay_intake.add_groups(run, found[names.RUN_GROUPS])
+    rank.spans_omitted += int(found.get(names.SPANS_OMITTED, 0))
+    if names.RUN_CALLS in found and span.end >= rank.call_totals_at:
+        rank.call_totals, rank.call_totals_at = found[names.RUN_CALLS], span.end
+    if names.RUN_DURATION in found:
+        _add_totals(rank, span)
+    if names.RUN_PLACES in found and span.end >= rank.places_at:
+        rank.places, rank.places_at = found[names.RUN_PLACES], span.end
+    if names.RUN_MEMORY + "step" in found:
+        _add_memory_trend(rank, found)
+    if span.name == names.STALL:
+        _add_stall(run, span, number, rank)
+    elif span.name == names.RANK_EXIT:
+        _add_exit(run, span, number, rank)
+    elif span.name == names.PROGRESS:
+        rank.went_on_at = max(rank.went_on_at, span.end)
+    elif span.name == names.EPOCH:
+        for name, rate in _prefixed(found, names.EPOCH_THROUGHPUT).items():
+            run.epochs[name].append(rate)
+    elif span.name == names.lane(number) and step is not None:
+        _add_lane(run, span, number, rank, step)
+    elif span.name == names.PIPELINE_INIT:
+        run.pipelines.add((str(found.get(names.PIPELINE_CLASS)), found.get(names.PIPELINE_TYPE)))
+    elif span.name in _KEPT_BY_NAME:
+        kept = run.named[span.name]
+        kept.append(replace(span, events=[otlp.attributes(event) for event in span.events]))
+        kept.sort(key=lambda each: each.start)
+        del kept[:-8]
+
+
+def _add_history(rank: Rank, found: dict[str, Any]) -> None:
+    def table(columns: tuple[str, ...]) -> list[tuple[float, ...]]:
+        return list(
+            zip(*[map(float, found[names.HISTORY + each]) for each in columns], strict=True)
+        )
+
+    steps = found[names.HISTORY + "step"]
+    pauses: list[Pauses | None] = [None] * len(steps)
+    if names.HISTORY + "waiting" in found:
+        pauses = list(map(Pauses._make, table(names.HISTORY_PAUSES)))
+    groups = found.get(names.HISTORY_GROUP, [""] * len(steps))
+    sequences = found.get(names.HISTORY_SEQUENCE, [0] * len(steps))
+    idle = found.get(names.HISTORY_DEVICE_IDLE, [None] * len(steps))
+    rare = names.HISTORY_GRAPH, names.HISTORY_FIRST_BATCH, names.HISTORY_PREPARING
+    others = zip(*(map(float, found.get(name, [0.0] * len(steps))) for name in rare), strict=True)
+    columns = table(names.HISTORY_COLUMNS[1:]), pauses, groups, sequences, idle, others
+    for step, times, paused, group, sequence, waited, more in zip(steps, *columns, strict=True):
+        anchor = (intern(str(group)), int(sequence)) if group and sequence else None
+        own, device_idle = (*times[3:], more[0]), None if waited is None else float(waited)
+        rank.rows[int(step)] = Row(
+            times[0], times[1], times[2], own, paused, anchor, device_idle, *more[1:]
+        )
+
+
+def _add_memory_trend(rank: Rank, found: dict[str, Any]) -> None:
+    steps = list(map(int, found[names.RUN_MEMORY + "step"]))
+    for kind in _after(names.RUN_MEMORY, tuple(found)):
+        if kind != "step":
+            sizes = zip(steps, map(float, found[names.RUN_MEMORY + kind]), strict=True)
+            for step, size in sizes:  # a reading at a step's end is the better one
+                rank.memory_by_step[kind].setdefault(step, size)
+
+
+def _add_totals(rank: Rank, span: Span) -> None:
+    """The latest counts, not the longest: totals start again when training follows evaluation."""
+    seconds, known = float(span.attributes[names.RUN_DURATION]), rank.totals
+    if known is None or (span.end, seconds) > (known.written_at, known.seconds):
+        rank.totals = Totals(span.end, seconds, _prefixed(span.attributes, names.RUN_ITEMS))
+        rank.summary = span.attributes
+        rank.unmeasured = _prefixed(span.attributes, names.RUN_UNMEASURED)
+        rank.throttled = _prefixed(span.attributes, names.RUN_THROTTLED)
+
+
+def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
+    found = span.attributes
+    run.timelines.add(step, number, span)
+    for kind, size in _prefixed(found, names.MEMORY + "usage.").items():
+        rank.memory[kind] = max(rank.memory.get(kind, 0), int(size))
+        mapped = float(found.get(names.MEMORY_FILES, 0)) if kind == "process" else 0.0
+        rank.memory_by_step[kind][step] = size - mapped
+    run.comm_hook = found.get(names.DDP_COMM_HOOK.name, run.comm_hook)
+    rank.memory_limits.update(_prefixed(found, names.MEMORY + "limit."))
+    if span.error is not None:
+        rank.failed_step = span
+    elif not found.get(names.STEP_PARTIAL):
+        rank.went_on_at = max(rank.went_on_at, span.end)
+        if not found.get(names.STEP_JOINED):
+            rank.traced[step] = span.seconds
+            replay_intake.add_lane(run, span, number, step)
+            rank.items.update(_prefixed(found, names.STEP_ITEMS))
+            if rank.first_traced is None or span.start < rank.first_traced.start:
+                rank.first_traced = span
+            if rank.last_traced is None or span.end > rank.last_traced.end:
+                rank.last_traced = span
+
+
+def _add_exit(run: Run, span: Span, number: int, rank: Rank) -> None:
+    found = span.attributes
+    if names.EXIT_CODE not in found:
+        rank.exit = span
+        return
+    rank.launchers_word = span
+    if names.STOPPED_BY in found:
+        rank.stop = Stop(str(found[names.STOPPED_BY]), span.start, int(found[names.EXIT_CODE]))
+    else:
+        rank.exit_code = int(found[names.EXIT_CODE])
+        rank.oom_kills = int(found[names.OOM_KILLS]) if names.OOM_KILLS in found else None
+    _match_listed(run, number, list(map(json.loads, found.get(names.LAST_CALLS) or ())))
+
+
+def _match_listed(run: Run, number: int, calls: list[dict[str, Any]]) -> None:
+    for call in calls:
+        raw = str(call["operation"]), int(call["size"]), call.get("dtype"), "sparse" in call
+        _match(run, str(call["group"]), int(call["sequence"]), number, raw, -1.0, "")
+
+
+def _add_stall(run: Run, span: Span, number: int, rank: Rank) -> None:
+    def entries(name: str) -> list[dict[str, Any]]:
+        return [json.loads(entry) for entry in span.attributes.get(name) or ()]
+
+    groups, in_flight = entries(names.STALL_GROUPS), entries(names.STALL_IN_FLIGHT)
+    for group in groups:
+        run.members[str(group["group"])].update(ranks.unpack(group["ranks"]))
+    _match_listed(run, number, in_flight + entries(names.STALL_HISTORY))
+    if rank.stall is None or span.end > rank.stall.span.end:
+        rank.stall = Stall(
+            span,
+            [
+                Waiting(
+                    str(c["operation"]),
+                    str(c["group"]),
+                    int(c["sequence"]),
+                    c.get("peer"),
+                    c["device"],
+                )
+                for c in in_flight
+                if c.get("arrived", True)
+            ],
+            {str(group["group"]): int(group["issued"]) for group in groups},
+            {str(group["group"]): group["completed"] for group in groups},
+            {str(group["group"]): int(group["arrived"]) for group in groups if "arrived" in group},
+        )
+    if (step := span.attributes.get(names.STEP_NUMBER)) is not None:
+        run.timelines.add(step, number, span)
+
+
+def _prefixed(attributes: dict[str, Any], prefix: str) -> dict[str, float]:
+    return {rest: float(attributes[prefix + rest]) for rest in _after(prefix, tuple(attributes))}
+
+
+@functools.lru_cache(maxsize=256)  # most lanes have the same names
+def _after(prefix: str, keys: tuple[str, ...]) -> list[str]:
+    return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+
+
+def _whole(value: Any, name: str) -> int:
+    if type(value) is not int or not 0 <= value <= ranks.MOST_RANKS:
+        raise ValueError(f"{name} is {value!r}, not an integer from 0 to {ranks.MOST_RANKS}")
+    return value

@@ -1,0 +1,318 @@
+"""What a report keeps of one attempt's spans."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch_otel.model import names
+from torch_otel.report.collected.kept_spans import KeptSpans
+from torch_otel.report.collected.otlp import Span
+from torch_otel.report.collected.timelines import Timelines
+from torch_otel.report.collected.traced_steps import TracedSteps
+
+TRANSFERS = names.TRANSFERS
+_SAME_MOMENT_NS = 10**9
+
+Anchor = tuple[str, int]
+"""The group and sequence number of a step's last collective on its largest group."""
+
+
+class Pauses(NamedTuple):
+    """The seconds of a step and its gap that are not own time, as `names.HISTORY_PAUSES`."""
+
+    waiting: float
+    checkpoint: float
+    evaluation: float
+    compilation: float
+
+
+_PLACE_IN_OWN = {activity: index for index, activity in enumerate(names.OWN_TIME)}
+
+
+class Row(NamedTuple):
+    """One rank's step and the gap before it, in seconds."""
+
+    duration: float
+    gap: float
+    exposed: float
+    """Waiting for communication inside the step."""
+    own: tuple[float, ...]
+    """By `names.OWN_TIME`."""
+    pauses: Pauses | None = None
+    """None in older folders."""
+    anchor: Anchor | None = None
+    """None in older folders, and for a step with no collective."""
+    device_idle: float | None = None
+    """The part of its own time in which its device waited for the host. None with no device."""
+    first_batch: float = 0.0
+    """The part of its wait for data that was for the first batch of a pass over a loader."""
+    preparing: float = 0.0
+    """The part of `other` that is work on the batch, and so compute in the budget."""
+
+    def seconds_in(self, activity: str) -> float:
+        """One of `names.OWN_TIME` or `names.HISTORY_PAUSES`."""
+        if activity in _PLACE_IN_OWN:
+            return self.own[_PLACE_IN_OWN[activity]]
+        return float(getattr(self.pauses, activity, 0.0))
+
+    @property
+    def interrupted(self) -> float:
+        """By checkpoints, evaluation and compilation."""
+        return sum(self.pauses[1:]) if self.pauses else 0.0
+
+    @property
+    def period(self) -> float:
+        return self.duration + self.gap
+
+
+class Totals(NamedTuple):
+    """A rank's items since its first step began, and the seconds that they took."""
+
+    written_at: int
+    seconds: float
+    items: dict[str, float]
+
+
+class Signature(NamedTuple):
+    """What all members must agree on. None where they needn't."""
+
+    operation: str
+    size: int | None
+    dtype: str | None
+
+    @classmethod
+    def of(cls, operation: str, size: int, dtype: str | None, sparse: bool) -> Signature:
+        if operation == "barrier":
+            return cls(operation, None, None)
+        return cls(operation, None if sparse or operation == "all_to_all" else size, dtype)
+
+
+class Waiting(NamedTuple):
+    """An operation that a rank was in when it stalled or failed."""
+
+    operation: str
+    group: str
+    sequence: int
+    peer: int | None
+    device: bool = False
+
+
+@dataclass
+class Stall:
+    """A `stall` span, with the last sequence number issued and completed in each group."""
+
+    span: Span
+    in_flight: list[Waiting]
+    """Without the calls that its host has issued and its stream has not got to."""
+    issued: dict[str, int]
+    completed: dict[str, int | None]
+    arrived: dict[str, int]
+    """The last that its compute stream got to. Empty where the device wasn't asked, or didn't say."""
+
+    @property
+    def device(self) -> str | None:
+        """What its compute stream was doing, if that is known."""
+        doing = self.span.attributes.get(names.STALL_DEVICE)
+        return None if doing is None else str(doing)
+
+
+class Stop(NamedTuple):
+    """Someone told a rank to end, so how it then ended is a consequence."""
+
+    by: str
+    """`launcher`, or `signal` for a preemption or Ctrl-C."""
+    at: int
+    exit_code: int
+
+
+class Stage(NamedTuple):
+    """A rank's part in a pipeline, as its schedule gave it."""
+
+    schedule: str
+    stages: int
+    microbatches: int
+    local: list[int]
+    parameters: int
+
+    @property
+    def first_stage(self) -> int:
+        return min(self.local)
+
+    @property
+    def has_last_stage(self) -> bool:
+        return self.stages - 1 in self.local
+
+
+@dataclass
+class Rank:
+    """What one rank said of itself. Step numbers are its own, and may differ from its peers'."""
+
+    host: str | None = None
+    rows: dict[int, Row] = field(default_factory=dict)
+    traced: dict[int, float] = field(default_factory=dict)
+    """The durations of its complete, traced steps."""
+    items: Counter[str] = field(default_factory=Counter)
+    """The items of those steps."""
+    first_traced: Span | None = None
+    last_traced: Span | None = None
+    totals: Totals | None = None
+    """The latest that it wrote. None in older folders."""
+    summary: dict[str, Any] = field(default_factory=dict)
+    """The attributes that `totals` came with, which hold every other `pytorch.run.*` too."""
+    places: list[str] = field(default_factory=list)
+    """The latest `pytorch.run.places`."""
+    places_at: int = 0
+    memory: dict[str, int] = field(default_factory=dict)
+    """By kind, the most that it used."""
+    memory_limits: dict[str, float] = field(default_factory=dict)
+    memory_by_step: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    unmeasured: dict[str, float] = field(default_factory=dict)
+    """By reason, how many of its steps have no row."""
+    throttled: dict[str, float] = field(default_factory=dict)
+    """By reason, the share of readings in which its GPU's clocks were held down."""
+    call_totals: list[str] = field(default_factory=list)
+    """The latest `pytorch.run.calls`. Empty in older folders."""
+    call_totals_at: int = 0
+    spans_omitted: int = 0
+    pipeline: Stage | None = None
+    stall: Stall | None = None
+    failed_call: Span | None = None
+    """The last collective that failed on its training thread."""
+    failed_step: Span | None = None
+    exit: Span | None = None
+    exit_code: int | None = None
+    """From its launcher. None if it was stopped."""
+    stop: Stop | None = None
+    launchers_word: Span | None = None
+    """The `rank.exit` that its launcher wrote for it."""
+    oom_kills: int | None = None
+    """In its cgroup, from when it joined to its death."""
+    went_on_at: int = 0
+    """The last time that its training thread is known to have been working."""
+
+    @property
+    def durations(self) -> dict[int, float]:
+        """The seconds of each step that has a row or was traced."""
+        return {**self.traced, **{step: row.duration for step, row in self.rows.items()}}
+
+    @property
+    def step_count(self) -> int:
+        """Unmeasured steps have no row, and the rows of a long run may have been rotated away."""
+        counted = len(self.rows) + round(sum(self.unmeasured.values()))
+        return max(counted, 1 + max(self.durations, default=-1))
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.exit or self.launchers_word)
+
+    @property
+    def interrupted(self) -> Span | None:
+        """Its exit, if that was by Ctrl-C."""
+        kind = self.exit and self.exit.attributes.get(names.ERROR_TYPE)
+        return self.exit if kind == "KeyboardInterrupt" else None
+
+
+@dataclass
+class Calls:
+    """One rank's traced calls of one kind."""
+
+    count: int = 0
+    size: int = 0
+    errors: int = 0
+    last_step: int = -1
+    """The latest step with such a call."""
+    durations: array[float] = field(default_factory=lambda: array("d"))
+    bandwidths: array[float] = field(default_factory=lambda: array("d"))
+
+
+class Run:
+    """One attempt of a job. `intake.add` fills it, and everything after loading only reads it."""
+
+    def __init__(self, run_id: str, attempt_id: str, *, every_step: bool = False) -> None:
+        """With `every_step` it keeps the spans of traced steps, which takes much more memory."""
+        self.run_id, self.attempt_id = run_id, attempt_id
+        self.start, self.end = 1 << 63, 0
+        self.launch_ids: set[str] = set()
+        self.restart_count = 0
+        self.spans = 0
+        self.world_size = 1
+        self.ranks: dict[int, Rank] = defaultdict(Rank)
+        self.calls: dict[tuple[str, str, str, int], Calls] = defaultdict(Calls)
+        """By operation, group, origin and rank."""
+        self.matched: dict[tuple[str, int], list[tuple[int, Signature, float, str]]] = defaultdict(
+            list
+        )
+        """By group and sequence: each rank's signature, duration (or -1) and origin."""
+        self.members: dict[str, set[int]] = defaultdict(set)
+        self.roles: dict[str, tuple[str, str]] = {}
+        """By group, its role and the library that gave it."""
+        self.mesh_dimensions: dict[str, str] = {}
+        self.described: set[str] = set()
+        """The descriptions of groups that have been read. Every lane repeats them."""
+        self.step_groups: set[str] = set()
+        """The groups that training threads use inside steps."""
+        self.phases: dict[tuple[int, int, str], float] = defaultdict(float)
+        """Traced time by rank, step and phase."""
+        self.timelines = Timelines()
+        self.traced_steps = TracedSteps(every_step=every_step)
+        self.kept = KeptSpans() if every_step else None
+        self.comm_hook: str | None = None
+        self.epochs: dict[str, list[float]] = defaultdict(list)
+        self.named: dict[str, list[Span]] = defaultdict(list)
+        self.pipelines: set[tuple[str, str | None]] = set()
+        self.seen: set[int] = set()
+        """A hash of each span's ids, so that a duplicate counts once."""
+        self.is_trimmed = False
+        """Whether its earlier steps have been dropped, as `watch` does."""
+        self.earlier_waits: dict[str, float] = defaultdict(float)
+        """By part of the budget, the ranks' seconds of waiting in those steps."""
+
+    @property
+    def is_a_job(self) -> bool:
+        """Not a launcher's parent loading a checkpoint, nor ranks that then joined under another id."""
+        if any(
+            r.exit and names.ATTEMPT_SUCCESSOR in r.exit.attributes for r in self.ranks.values()
+        ):
+            return False
+        traced = any(rank.traced for rank in self.ranks.values())
+        return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
+
+    @property
+    def was_signalled(self) -> bool:
+        """From outside, as by a preemption or Ctrl-C."""
+        return any(rank.stop and rank.stop.by == "signal" for rank in self.ranks.values())
+
+    def came_before_any_signal(self, time: int) -> bool:
+        """A crash on one node makes a scheduler signal the others, and is still the cause."""
+        stops = (rank.stop for rank in self.ranks.values() if rank.stop)
+        return all(time < stop.at - _SAME_MOMENT_NS for stop in stops if stop.by == "signal")
+
+    def follows(self, other: Run) -> bool:
+        """Whether `other` is an earlier attempt of the same run or the same launch."""
+        related = other.run_id == self.run_id or not other.launch_ids.isdisjoint(self.launch_ids)
+        restarted = other.run_id == self.run_id or other.restart_count < self.restart_count
+        return related and restarted and other.start < self.start and other.end < self.end
+
+    @property
+    def is_joining(self) -> bool:
+        """Every rank that it knows of has stalled in `init_process_group`, and done nothing else."""
+        stacks = [r.stall and r.stall.span.attributes.get(names.STACK) for r in self.ranks.values()]
+        stuck = all("init_process_group" in str(stack) for stack in stacks)
+        return stuck and self.is_a_job and not self.calls
+
+    @property
+    def backend(self) -> str:
+        """Of the default group. Empty if the set-up trace is missing."""
+        return str(self.attribute(names.SETUP, names.BACKEND) or "")
+
+    def attribute(self, span_name: str, name: str) -> Any:
+        """From the first of the `named` spans that has it, or None."""
+        found = (span.attributes.get(name) for span in self.named.get(span_name, ()))
+        return next((value for value in found if value is not None), None)
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(range(self.world_size)) - self.ranks.keys())

@@ -1,0 +1,1 @@
+"""Finds what slows a whole job, with no rank at fault."""

@@ -1,0 +1,91 @@
+"""Finds transfers that compute doesn't hide."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.detectors import thresholds
+from torch_otel.report.detectors.bottleneck import Bottleneck, at, is_worth_fixing, line_of
+from torch_otel.report.detectors.bottlenecks import redundant_sync
+from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps import waiting
+from torch_otel.report.facts.steps.savings import Saving
+
+_BY_ROLE = {
+    "tensor": "Keep each tensor-parallel group inside one host, or make it smaller.",
+    "expert": "Keep each expert group on as few hosts as possible, and balance the tokens among experts.",
+    "context": "Keep each context-parallel group inside one host, or make it smaller.",
+}
+_BY_ORIGIN = {
+    "fsdp": "Give each rank a larger batch, shard within a host and replicate across hosts, communicate "
+    "in bfloat16, or set reshard_after_forward=False where memory allows.",
+    "deepspeed": "Set overlap_comm, give each rank a larger batch, or use a lower ZeRO stage where memory allows.",
+    "torchrec": "Use a pipeline that overlaps the all-to-all with compute, or quantize the embeddings' traffic.",
+}
+_OWN_CALLS = (
+    "Issue it with async_op=True and wait only where the result is needed, or do it less often."
+)
+
+
+def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+    run = analysis.run
+    by_step = {step: seconds for step, seconds in analysis.waits.transfer.items() if step}
+    # A rank that we have no data from may be the one that all the others wait for.
+    if not by_step or run.missing_ranks or any(not rows for rows in analysis.rows.values()):
+        return []
+    seconds, ranks = sum(by_step.values()), sorted(run.ranks)
+    exposed = seconds / analysis.covered
+    share = exposed - sum(each.share for each in redundant_sync.find(analysis, stragglers))
+    saving = Saving(share * analysis.covered, share, len(by_step), by_step, ranks)
+    if share < thresholds.EXPOSED_SHARE or not is_worth_fixing(saving):
+        return []
+    kinds, place = _by_kind(analysis), line_of(analysis, saving, ["waiting"])
+    evidence = [
+        f"{words.seconds(waited)} a step is for {operation} from {origin} on {analysis.layout.name(group)}."
+        for (operation, group, origin), waited in kinds[: thresholds.MOST_EVIDENCE]
+        if waited >= thresholds.BOTTLENECK_SHARE * kinds[0][1]
+    ]
+    return [
+        Bottleneck(
+            "communication",
+            share,
+            ranks,
+            f"Communication that compute doesn't hide took {exposed:.0%}: even the last rank to arrive waits "
+            f"{words.seconds(seconds / len(by_step))} a step{at(place)}. Hiding it would win back up to {share:.0%}.",
+            evidence or ["No traced step says which calls it is for."],
+            _advice(analysis, *kinds[0][0][1:]) if kinds else "See the table of collectives.",
+            place,
+        )
+    ]
+
+
+def _by_kind(analysis: Analysis) -> list[tuple[tuple[str, str, str], float]]:
+    """By operation, group and origin: a member's exposed transfer in a step, the longest first."""
+    totals: dict[tuple[str, str, str], float] = defaultdict(float)
+    for step in analysis.outlines.values():
+        for _, call, _, transfer in waiting.in_traced_step(step):
+            turns = len(analysis.outlines) * max(len(analysis.run.members[call.group]), 1)
+            if transfer:
+                totals[call.operation, call.group, call.origin] += transfer / turns
+    return sorted(totals.items(), key=lambda item: -item[1])
+
+
+def _advice(analysis: Analysis, group: str, origin: str) -> str:
+    role = analysis.layout.roles.get(group)
+    if origin != "ddp":
+        return _BY_ORIGIN.get(origin) or _BY_ROLE.get(role.name if role else "", _OWN_CALLS)
+    made = next((span.attributes for span in analysis.run.named.get(names.DDP_INIT, ())), {})
+    size, cap = (
+        made.get(names.DDP + key) for key in ("total_parameter_size_bytes", "bucket_cap_bytes")
+    )
+    facts = (
+        f"DDP reduces {words.size(size)} a step with bucket_cap_mb={cap / 2**20:g}. "
+        if size and cap
+        else ""
+    )
+    return (
+        f"{facts}Accumulate gradients under no_sync() or use a larger batch, so that there is more compute "
+        "for each reduction, or halve the traffic with the bf16_compress_hook."
+    )

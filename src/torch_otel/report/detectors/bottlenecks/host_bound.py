@@ -1,0 +1,57 @@
+"""Finds a device that runs out of work while the host is still issuing it."""
+
+from __future__ import annotations
+
+import re
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.collected.run import Row
+from torch_otel.report.detectors import thresholds
+from torch_otel.report.detectors.bottleneck import Bottleneck, is_worth_fixing, line_of, mainly_at
+from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps import savings
+
+_READS_BACK = re.compile(r"\.(item|cpu|tolist|numpy)\(|synchronize\(")
+
+
+def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+    saving = savings.of(analysis, _idle_in_phases, stragglers)
+    if not is_worth_fixing(saving):
+        return []
+    compute = savings.of(analysis, _compute, stragglers)
+    place = line_of(analysis, saving, names.COMPUTE)
+    if saving.seconds < thresholds.HOST_PACED_SHARE * compute.seconds:
+        return []
+    if place and (place.code is None or _READS_BACK.search(place.code)):
+        return []  # the host was waiting for the device there, or may have been
+    return [
+        Bottleneck(
+            "host_bound",
+            saving.share,
+            saving.ranks,
+            f"The GPU waits for the host for up to {saving.share:.0%} of the run: Python takes "
+            f"{words.seconds(saving.seconds / saving.steps)} a step to issue its work{mainly_at(place)}. "
+            "Issuing it quicker would win back up to that much.",
+            [
+                f"In {saving.seconds / compute.seconds:.0%} of forward, backward and the optimizer, the GPU "
+                "had finished by the time that the host had.",
+                "The kernels that ran in those stretches can't be seen, so this is an upper bound.",
+            ],
+            "Use larger batches, torch.compile or CUDA graphs, and a fused optimizer. "
+            "Move Python work out of the model, and look for lines that read a value back from the GPU.",
+            place,
+        )
+    ]
+
+
+def _compute(row: Row) -> float:
+    return sum(map(row.seconds_in, names.COMPUTE))
+
+
+def _idle_in_phases(row: Row) -> float:
+    """A device idles through data waits, checkpoints and the like as well, which have rules of their own."""
+    if not row.device_idle:
+        return 0.0
+    elsewhere = sum(row.own) + row.interrupted - _compute(row)
+    return min(max(row.device_idle - elsewhere, 0.0), _compute(row))

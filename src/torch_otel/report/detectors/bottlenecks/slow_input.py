@@ -1,0 +1,57 @@
+"""Finds a job whose ranks wait for their data."""
+
+from __future__ import annotations
+
+import math
+
+from torch_otel.report import words
+from torch_otel.report.detectors import thresholds
+from torch_otel.report.detectors.bottleneck import (
+    Bottleneck,
+    at,
+    is_worth_fixing,
+    line_of,
+    who_does,
+)
+from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps import savings
+from torch_otel.report.facts.steps.loaders import Loader
+
+
+def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+    loader = Loader(analysis)
+    saving = savings.of(
+        analysis, lambda row: row.seconds_in("data") - loader.start_up(row), stragglers
+    )
+    if not is_worth_fixing(saving):
+        return []
+    wait, place = saving.seconds / saving.steps, line_of(analysis, saving, ["data"])
+    step = analysis.covered / len(analysis.by_step)
+    return [
+        Bottleneck(
+            "input",
+            saving.share,
+            saving.ranks,
+            f"Waiting for data took {saving.share:.0%}: {who_does(analysis, saving.ranks, 'wait')} "
+            f"{words.seconds(wait)} a step{at(place)}. Loading ahead of the model would win that back.",
+            [f"A step takes {words.seconds(step)} with that wait.", str(loader)],
+            _advice(loader, step / max(step - wait, thresholds.LATE_S)),
+            place,
+        )
+    ]
+
+
+def _advice(loader: Loader, too_slow_by: float) -> str:
+    cheaper = "or make each sample cheaper to load: decode and tokenize ahead of time."
+    if loader.workers is None:
+        return f"Make batches in more threads or processes, {cheaper}"
+    if loader.workers == 0:
+        needed = max(math.ceil(too_slow_by - 1), 2)
+        return (
+            "With num_workers=0 this loader makes each batch while training waits. "
+            f"Give it num_workers={needed} or more, {cheaper}"
+        )
+    return (
+        f"This loader's num_workers={loader.workers} can't keep up. Give it "
+        f"{math.ceil(loader.workers * too_slow_by)} if the host has the cores, {cheaper}"
+    )

@@ -1,0 +1,1 @@
+"""Finds why a job stopped: a crash, a mismatch or a hang."""

@@ -1,0 +1,57 @@
+"""A finding, as `report --json` prints it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_otel.model import names
+from torch_otel.model.public import public
+from torch_otel.report import words
+from torch_otel.report.collected.otlp import Span
+from torch_otel.report.collected.run import Run
+from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.layout import hosts
+from torch_otel.report.facts.places import Place
+
+
+@public
+@dataclass
+class Finding:
+    """A fault, and the ranks that have it. Its fields and `details` are released JSON keys.
+
+    `summary` is one sentence that can stand alone, since the first finding's is the verdict.
+    """
+
+    kind: str
+    ranks: list[int]
+    hosts: list[str]
+    cause: str
+    summary: str
+    advice: str
+    evidence: list[str] = field(default_factory=list)
+    step: int | None = None
+    stacks: dict[str, str] = field(default_factory=dict)
+    """By rank."""
+    details: dict[str, Any] = field(default_factory=dict)
+    pattern: str | None = None
+    """A known way for a job to go wrong that the evidence fits."""
+    where: dict[str, Place] | None = None
+    """By rank."""
+    same_stack: dict[str, list[int]] = field(default_factory=dict)
+    """For each of `stacks`, the ranks at fault that have it."""
+
+
+def who(run: Run, ranks: Collection[int]) -> str:
+    """As in "Rank 3 (on node7)"."""
+    named = hosts.of(run, ranks)
+    where = f" (on {words.host_list(named)})" if named else ""
+    return words.sentence(words.rank_list(ranks)) + where
+
+
+def step_of(analysis: Analysis, span: Span | None) -> int | None:
+    """The step that a span fell in, by the number that all ranks share."""
+    if span is None or (own := span.attributes.get(names.STEP_NUMBER)) is None:
+        return None
+    return analysis.step_number(span.attributes[names.RANK], own)

@@ -1,0 +1,1 @@
+"""Finds the ranks that others wait for."""

@@ -1,0 +1,135 @@
+"""The sentence that leads the report, and the notes that qualify it."""
+
+from __future__ import annotations
+
+import itertools
+
+from torch_otel.model import names
+from torch_otel.report import words
+from torch_otel.report.detectors import thresholds
+from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.stops.endings import standing_stalls, without_exit
+from torch_otel.report.sources.attempts import Loaded
+
+HEALTHY = "No rank is at fault: no straggler, hang, mismatch or failure."
+STILL_RUNNING = "The job is still running, or was killed."
+_UNMEASURED = {
+    "cuda_graph": "collectives may have run inside a CUDA graph, where waiting can't be told from work",
+    "no_device_timing": "the device was not timed, so waiting can't be told from work",
+}
+
+
+def without_findings(analysis: Analysis, loaded: Loaded) -> str:
+    """An all-clear, but only as far as the data goes."""
+    run = loaded.run
+    if failed := _device_error(analysis):
+        return f"{_ended(loaded)}{failed}"
+    if run.was_signalled:
+        return (
+            "A signal from outside, such as a preemption or Ctrl-C, stopped the job "
+            f"after {analysis.steps} steps. No rank is at fault."
+        )
+    if run.world_size > 1 and (unseen := _unmeasured(analysis)):
+        return f"{_ended(loaded)}No hang, mismatch or failure shows, but a straggler can't be ruled out: {unseen}."
+    if run.missing_ranks:
+        return (
+            f"{_ended(loaded)}No fault shows on {words.rank_list(run.ranks)}, but one on "
+            f"{words.rank_list(run.missing_ranks)} can't be ruled out: there is no data from there."
+        )
+    if loaded.status:
+        return f"{_ended(loaded)}No rank is at fault in the {analysis.steps} steps exported."
+    if lacking := _missing_steps(analysis):
+        return f"No rank is at fault in the steps that were seen. {lacking}"
+    if run.is_trimmed:
+        running = f" {STILL_RUNNING}" if without_exit(run) else ""
+        return f"No rank is at fault in the last {len(analysis.by_step)} steps.{running}"
+    if without_exit(run):
+        return f"No rank is at fault in the {analysis.steps} steps exported so far. {STILL_RUNNING}"
+    measured = [
+        len(rows) >= thresholds.LEAST_STEPS_FOR_ALL_CLEAR for rows in analysis.rows.values()
+    ]
+    if run.world_size > 1 and sum(measured) < 2:
+        return "No hang, mismatch or failure. Too few steps were measured to look for a straggler."
+    if analysis.layout.stages and not analysis.sound_replay:
+        return "No hang, mismatch or failure, and no slow replica. The stages can't be compared without a sound replay."
+    return HEALTHY
+
+
+def _ended(loaded: Loaded) -> str:
+    return f"The job ended with status {loaded.status}. " if loaded.status else ""
+
+
+def _device_error(analysis: Analysis) -> str | None:
+    for span in analysis.run.named.get(names.DEVICE_ERROR, ()):
+        said = f": {words.first_line(span.error)}" if span.error else ""
+        return f"The GPU of rank {span.attributes[names.RANK]} failed in the job's own work{said}."
+    return None
+
+
+def _missing_steps(analysis: Analysis) -> str | None:
+    """Files rotate, and a disk or a collector may be away for longer than our queues last."""
+    run = analysis.run
+    for number, rank in () if run.is_trimmed else sorted(run.ranks.items()):
+        seen = sorted(rank.rows)
+        gaps = [(a + 1, b - 1) for a, b in itertools.pairwise(seen) if b - a > 1]
+        count = sum(last - first + 1 for first, last in gaps)
+        have_no_row = sum(rank.unmeasured.values()) + rank.summary.get(names.RUN_SHADOWED, 0)
+        if rank.rows and count > have_no_row:
+            between = f"between steps {gaps[0][0]} and {gaps[-1][1]}"
+            return f"Rank {number} lacks {words.count(count, 'step')}, {between}."
+    return None
+
+
+def _unmeasured(analysis: Analysis) -> str | None:
+    """Why many steps' waiting is unknown, if it is."""
+    for rank in analysis.run.ranks.values():
+        count = sum(rank.unmeasured.values())
+        if count > max(thresholds.UNMEASURED_SHARE * analysis.steps, thresholds.WARM_UP_STEPS):
+            reason = max(rank.unmeasured, key=rank.unmeasured.__getitem__)
+            return f"in {count:.0f} steps {_UNMEASURED.get(reason, 'waiting could not be told from work')}"
+    return None
+
+
+def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
+    run, lines = loaded.run, loaded.first_notes(8)
+    if missing := run.missing_ranks:
+        lines.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
+        if analysis.steps:
+            lines.append("The budget counts waiting for a rank with no data as communication.")
+    lines += filter(None, [_device_error(analysis), _missing_steps(analysis)])
+    standing = standing_stalls(run)
+    if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and n not in standing}:
+        reasons = {stall.span.attributes.get(names.STALL_REASON) for stall in resumed.values()}
+        named = ", ".join(sorted(str(reason) for reason in reasons if reason))
+        why = f" ({named})" if named else ""
+        lines.append(f"{words.sentence(words.rank_list(resumed))} stalled{why} and then went on.")
+    counted = any(rank.items or (rank.totals and rank.totals.items) for rank in run.ranks.values())
+    if analysis.steps and not counted:
+        lines.append("For throughput with no DataLoader, call torch_otel.add_items() in each step.")
+    if any(names.RUN_LOADER + "packed" in rank.summary for rank in run.ranks.values()):
+        lines.append(
+            "The batches look packed, and each packed row counts as one sample. "
+            "Go by tokens, or call torch_otel.add_items(samples=...)."
+        )
+    if unseen := _unmeasured(analysis):
+        lines.append(f"The budget may count waiting as compute: {unseen}.")
+    if interrupted := [n for n, rank in run.ranks.items() if rank.interrupted]:
+        lines.append(f"SIGINT (Ctrl-C) ended {words.rank_list(interrupted)}.")
+    if killed := [n for n, rank in run.ranks.items() if rank.stop and not rank.exit]:
+        lines.append(
+            f"A signal ended {words.rank_list(killed)}, so the last seconds may be missing."
+        )
+    if silent := without_exit(run):
+        lines.append(
+            f"No exit is recorded for {words.rank_list(silent)}, so the last steps may be missing."
+        )
+    if (replay := analysis.replay) and not replay.is_sound:
+        lines.append(
+            f"The replay of a step is {replay.error:+.0%} off the real one, so it puts no price on any delay."
+        )
+    if omitted := sum(rank.spans_omitted for rank in run.ranks.values() if not rank.call_totals):
+        lines.append(f"{omitted} spans were left out, so the collectives' counts are too low.")
+    if loaded.others:
+        listed = ", ".join(loaded.others[:5]) + (", ..." if len(loaded.others) > 5 else "")
+        lines.append(f"This source has other runs. Pick one with --run ID: {listed}")
+    return lines

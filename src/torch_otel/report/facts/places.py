@@ -1,0 +1,111 @@
+"""The lines of the user's code that time goes to, from samples of each rank's stack."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import PurePath
+from statistics import median
+from typing import Any, NamedTuple
+
+from torch_otel.model import names
+from torch_otel.model.public import public
+from torch_otel.report.collected.run import Run
+
+
+@public
+class Place(NamedTuple):
+    """`report --json` prints it as an object."""
+
+    file: str
+    line: int
+    function: str
+    code: str | None
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Place:
+        code = fields.get("code")
+        text = None if code is None else str(code)
+        return cls(str(fields["file"]), int(fields["line"]), str(fields["function"]), text)
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
+
+
+class Interruption(NamedTuple):
+    """All the checkpoints, evaluations or compilations that came from one place on one rank."""
+
+    api: str
+    background: bool
+    calls: int
+    seconds: float
+    place: Place | None
+    guard: str | None
+
+
+def sampled_as(cause: str) -> list[str]:
+    """The activities that make up one of `names.OWN_TIME`, or `communication`."""
+    return {"other": ["other", "preparing"], "communication": ["waiting"]}.get(cause, [cause])
+
+
+def shares(run: Run, rank: int, activities: Collection[str]) -> dict[Place, float]:
+    """Of the rank's time, for each line that it spent on one of these activities."""
+    found: dict[Place, float] = defaultdict(float)
+    for entry in map(json.loads, run.ranks[rank].places):
+        if entry["activity"] in activities:
+            found[Place.of(entry)] += float(entry["share"])
+    return found
+
+
+def costliest(
+    run: Run, ranks: Collection[int], activities: Collection[str], least: float
+) -> Place | None:
+    """None unless the mean rank spends at least this share of its time there."""
+    found: dict[Place, float] = defaultdict(float)
+    sampled = [rank for rank in ranks if run.ranks[rank].places]
+    for rank in sampled:
+        for place, share in shares(run, rank, activities).items():
+            found[place] += share / len(sampled)
+    return _largest(found, least)
+
+
+def most_different(
+    run: Run, rank: int, peers: Collection[int], activities: Collection[str], least: float
+) -> Place | None:
+    """Where a rank spends the most time beyond its typical peer's. Hosts' paths may differ."""
+    others = [
+        {
+            (str(place), place.function): share
+            for place, share in shares(run, peer, activities).items()
+        }
+        for peer in peers
+        if run.ranks[peer].places
+    ]
+    beyond = {
+        place: share - median(other.get((str(place), place.function), 0.0) for other in others)
+        for place, share in shares(run, rank, activities).items()
+        if others
+    }
+    return _largest(beyond, least)
+
+
+def interruptions(run: Run, rank: int, name: str) -> list[Interruption]:
+    """Those whose spans have this name, the longest first."""
+    return [
+        Interruption(
+            str(entry["api"]),
+            bool(entry["background"]),
+            int(entry["calls"]),
+            float(entry["seconds"]),
+            Place.of(entry["place"]) if entry["place"] else None,
+            entry.get("guard"),
+        )
+        for entry in map(json.loads, run.ranks[rank].summary.get(names.RUN_INTERRUPTIONS, ()))
+        if entry["name"] == name
+    ]
+
+
+def _largest(found: dict[Place, float], least: float) -> Place | None:
+    place = max(found, key=found.__getitem__, default=None)
+    return place if place and found[place] >= least else None

@@ -1,0 +1,1 @@
+"""Runs traced steps again with changed durations, to put a price on each delay."""

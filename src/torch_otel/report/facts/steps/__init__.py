@@ -1,0 +1,1 @@
+"""What the step table says: where the time went, and how ranks differ."""

@@ -1,0 +1,1 @@
+"""Where each rank of a stopped job stands, and whom it waits for."""

@@ -1,0 +1,131 @@
+"""The whole report as plain data: what `--json` prints, and what the text and the page show."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from torch_otel.report import detectors, words
+from torch_otel.report.detectors import restarts, verdict
+from torch_otel.report.detectors.bottleneck import Bottleneck
+from torch_otel.report.detectors.finding import Finding
+from torch_otel.report.detectors.stragglers import outliers
+from torch_otel.report.facts import Analysis, collectives
+from torch_otel.report.facts.layout import plan
+from torch_otel.report.facts.replay import gains
+from torch_otel.report.facts.replay.what_if import Replay
+from torch_otel.report.facts.steps import budget, step_time, throughput
+from torch_otel.report.sources.attempts import Loaded
+
+Json = dict[str, Any]
+_INSIDE_COMPUTE = ("host_bound", "oversubscription", "slowdown", "memory_growth")
+
+
+class Diagnosis(NamedTuple):
+    """The parts of the report that have types of their own."""
+
+    findings: list[Finding]
+    bottlenecks: list[Bottleneck]
+    budget: budget.Budget | None
+
+
+def diagnose(analysis: Analysis, loaded: Loaded) -> Diagnosis:
+    findings = detectors.diagnose(analysis)
+    bottlenecks = detectors.bottlenecks(analysis, findings)
+    return Diagnosis(findings, bottlenecks, budget.of(analysis, loaded.earlier))
+
+
+def headline(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = None) -> Json:
+    """The verdict and what it rests on, without the tables' figures."""
+    run, planned = loaded.run, plan.summarize(loaded.run)
+    findings, bottlenecks, spent = diagnosis or diagnose(analysis, loaded)
+    lead = _lead(findings, bottlenecks, planned, spent)
+    earlier = restarts.of(loaded)
+    crashed = [(number, each) for number, each in enumerate(earlier, 1) if each.findings]
+    if crashed and all(each.kind == "straggler" for each in findings):
+        lead = f"The job was restarted {words.count(len(earlier), 'time')}. {crashed[-1][1].sentence(crashed[-1][0])}"
+    return {
+        "run_id": run.run_id,
+        "attempt_id": run.attempt_id,
+        "world_size": run.world_size,
+        "steps": analysis.steps,
+        "spans": run.spans,
+        "verdict": lead or verdict.without_findings(analysis, loaded),
+        "findings": [_flat(finding) for finding in findings],
+        "bottlenecks": [
+            {**vars(each), "where": each.where and each.where._asdict()} for each in bottlenecks
+        ],
+        "restarts": [
+            {
+                **each._asdict(),
+                "findings": list(map(_flat, each.findings)),
+                "summary": each.sentence(number),
+            }
+            for number, each in enumerate(earlier, 1)
+        ],
+        "budget": spent and spent._asdict(),
+    }
+
+
+def summarize(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = None) -> Json:
+    run, layout, calls = loaded.run, analysis.layout, collectives.summarize(analysis)
+    diagnosis = diagnosis or diagnose(analysis, loaded)
+    return {
+        **headline(analysis, loaded, diagnosis),
+        "layout": layout.sizes,
+        "groups": layout.summarize_groups(),
+        "pipeline": analysis.pipeline._asdict() if analysis.pipeline else None,
+        "replay": _replay(analysis.replay) if analysis.replay else None,
+        "missing_ranks": run.missing_ranks,
+        "other_runs": loaded.others,
+        "notes": verdict.notes(analysis, loaded),
+        "ranks": [r | {"stage": layout.stages.get(r["rank"])} for r in step_time.summarize(run)],
+        "outliers": outliers.find(analysis, diagnosis.findings),
+        "throughput": throughput.summarize(run, layout.replicas()),
+        "flops": throughput.flops(run),
+        "collectives": calls,
+        "roles": collectives.by_role(calls),
+        "torchrec": plan.summarize(run),
+    }
+
+
+def _flat(finding: Finding) -> Json:
+    fields = dataclasses.asdict(finding)
+    details = fields.pop("details")
+    where = {rank: place._asdict() for rank, place in (finding.where or {}).items()}
+    return {**fields, "where": where or None, **details}
+
+
+def _replay(replay: Replay) -> Json:
+    sound = replay.is_sound
+    return {
+        "steps": len(replay.steps),
+        "actual": replay.actual,
+        "replayed": replay.replayed,
+        "error": replay.error,
+        "ideal": replay.ideal if sound else None,
+        "lost": 1 - replay.ideal / replay.replayed if sound else None,
+        "gains": gains.summarize(replay) if sound else None,
+    }
+
+
+def _lead(
+    findings: list[Finding],
+    bottlenecks: list[Bottleneck],
+    planned: Json | None,
+    spent: budget.Budget | None,
+) -> str | None:
+    """A fault leads, unless it is only a straggler that costs less than a bottleneck does."""
+    if bottlenecks and all(
+        each.kind == "straggler" and (each.details["share"] or 0) < bottlenecks[0].share
+        for each in findings
+    ):
+        opening = spent and f"{spent.parts['compute'] / spent.wall:.0%} of this run was training. "
+        # Time that is lost inside the phases counts as training too, and that figure would mislead.
+        shown = opening if bottlenecks[0].cause not in _INSIDE_COMPUTE else None
+        return (shown or "") + bottlenecks[0].summary
+    if findings:
+        return findings[0].summary
+    if planned and planned["failure"]:
+        return str(planned["failure"][0])
+    return None

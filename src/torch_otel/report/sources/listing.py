@@ -1,0 +1,65 @@
+"""Lists the files of traces in folders, among whatever else people keep there."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torch_otel.report.sources import lines
+
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson)(\.\d+)?(\.gz)?$", re.IGNORECASE)
+_OWN_TRACES = re.compile(r"rank\d+\..*\.traces\.")
+_OWN_METRICS = re.compile(r"\.metrics\.\d+\.jsonl")
+_OTLP_KEY = re.compile(r'"resource(Spans|Metrics|Logs|Profiles)"\s*:')
+_HEAD_CHARACTERS = 2**16
+NOT_OTLP = "was skipped: it is not OTLP data."
+
+
+def data_files(folders: list[Path], on_problem: Callable[[str], object]) -> list[Path]:
+    """Links are followed, and a file that several paths lead to is listed once."""
+    found: dict[Path, Path] = {}
+    for path in _walk(folders, on_problem):
+        is_data = _DATA_FILE.search(path.name) and not _OWN_METRICS.search(path.name)
+        if is_data and not path.name.startswith("._") and path.is_file():  # macOS adds ._ files
+            found.setdefault(path.resolve(), path)
+    return sorted(found.values())
+
+
+def is_one_ranks(path: Path) -> bool:
+    """Whether it is named as our file exporter names a process's traces."""
+    return _OWN_TRACES.match(path.name) is not None
+
+
+def is_unrelated(path: Path) -> bool:
+    """Whether it begins with something other than OTLP. An empty or unreadable file doesn't."""
+    head = ""
+    with contextlib.suppress(OSError, EOFError, zlib.error), path.open("rb") as file:
+        for line in lines.read(file, _HEAD_CHARACTERS):
+            head += line.strip("\x00\ufeff \t\n")
+            if _OTLP_KEY.search(head[-len(line) - 32 :]):
+                return False
+            if len(head) >= _HEAD_CHARACTERS:
+                break
+    return not '{"resourceSpans":'.startswith(head)
+
+
+def _walk(folders: list[Path], on_problem: Callable[[str], object]) -> Iterator[Path]:
+    def refused(error: OSError) -> None:
+        on_problem(f"{error.filename} was skipped: {error.strerror}.")
+
+    visited = set()
+    for folder in folders:
+        for parent, children, names in os.walk(folder, onerror=refused, followlinks=True):
+            if (real := os.path.realpath(parent)) in visited:  # a link may lead back up
+                children.clear()
+                continue
+            visited.add(real)
+            children.sort()
+            for path in (Path(parent, name) for name in names):
+                if path.is_symlink() and not os.path.exists(path):
+                    on_problem(f"{path} was skipped: it is a link that leads nowhere.")
+                yield path
