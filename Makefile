@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-unit test-gpu test-torch lint record bench bench-accuracy bench-compare bench-diagnosis bench-exits bench-gpu bench-layouts bench-scale bench-soak bench-watch versions servers simulated-gpu
+.PHONY: demo test test-unit test-gpu test-torch lint record bench bench-accuracy bench-compare bench-diagnosis bench-exits bench-false-alarms bench-gpu bench-layouts bench-long-runs bench-scale bench-soak bench-watch versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -54,12 +54,18 @@ bench-diagnosis: .venv/development
 bench-exits: .venv/development
 	$(BIN)/python -m benchmarks.exits $(ARGS)
 
+bench-false-alarms: .venv/development
+	$(BIN)/python -m benchmarks.false_alarms $(ARGS)
+
 bench-gpu: .venv/development
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-layouts: .venv/development
 	$(BIN)/python -m benchmarks.layouts $(ARGS)
 	$(BIN)/python -m benchmarks.replay
+
+bench-long-runs: .venv/development
+	$(BIN)/python -m benchmarks.long_runs $(ARGS)
 
 bench-scale: .venv/development servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)

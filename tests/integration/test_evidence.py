@@ -179,7 +179,7 @@ def test_a_trail_tells_of_a_checkpoint_or_a_trainers_stop(job, name, rank, key):
 def test_a_preempted_job_has_its_figures_and_who_stopped_it(job):
     cases.preempted(job)
     assert {end.get("rank.stopped_by") for end in job.telemetry.named("rank.exit")} == {"signal"}
-    assert job.telemetry.named("progress", rank=1)[0]["history.step"]
+    assert job.telemetry.column("step", 1)
 
 
 def test_attempts_share_a_launch_and_count_their_restarts(job):
@@ -217,15 +217,15 @@ def test_each_kind_of_waste_leaves_its_mark(job):
         return [each for span in job.read(name).spans for each in span.get(key) or ()]
 
     for name, key in {
-        "steady_prefetcher": "history.data",
-        "restarted_workers": "history.first_batch",
-        "slow_disk": "history.checkpoint",
-        "evaluation_on_rank_0": "history.evaluation",
-        "evaluation_by_loader": "history.evaluation",
-        "changing_shapes": "history.compilation",
-        "slow_logging": "history.other",
+        "steady_prefetcher": "data",
+        "restarted_workers": "first_batch",
+        "slow_disk": "checkpoint",
+        "evaluation_on_rank_0": "evaluation",
+        "evaluation_by_loader": "evaluation",
+        "changing_shapes": "compilation",
+        "slow_logging": "other",
     }.items():
-        assert any(column(name, key)), name
+        assert any(job.read(name).column(key)), name
     end = job.read("slow_dataset").one("rank.exit", rank=0)
     assert (end["run.loader.dataset"], end["run.loader.num_workers"]) == ("Reviews", 0)
     assert "size mismatch" in column("changing_shapes", "run.interruptions")[-1]

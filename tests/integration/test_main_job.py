@@ -77,8 +77,11 @@ def test_everything_carries_the_run_and_rank(slow_data):
 
 
 def test_files_are_standard_otlp_json_with_a_set_per_rank(slow_data):
-    paths = list(slow_data.out.glob("*/*"))
-    assert len(paths) == 4
+    paths = list(slow_data.out.glob("*/*.jsonl"))
+    kinds = {
+        (path.name.partition(".")[0], path.name.split(".")[3]) for path in slow_data.out.glob("*/*")
+    }
+    assert kinds == {(f"rank{n}", kind) for n in (0, 1) for kind in ("traces", "steps", "metrics")}
     for path in paths:
         message = (
             ExportTraceServiceRequest if ".traces." in path.name else ExportMetricsServiceRequest

@@ -3,11 +3,13 @@
 import json
 from collections import defaultdict
 
-from torch_otel.model import names, ranks
+from msgspec.structs import replace
+
+from torch_otel.model import names, ranks, step_table
 from torch_otel.report import detectors
 from torch_otel.report.collected import intake
 from torch_otel.report.collected.otlp import Span
-from torch_otel.report.collected.run import Run
+from torch_otel.report.collected.run import Run, Wanted, window
 from torch_otel.report.facts import Analysis
 from torch_otel.report.present import summary
 from torch_otel.report.sources.attempts import Loaded
@@ -33,6 +35,8 @@ class Builder:
         self.spent = defaultdict(lambda: defaultdict(float, setup=1.0))
         self.notes = lambda step, rank: {}
         """More attributes for each step's span."""
+        self.details = lambda step, rank: {}
+        """More columns for each step's row, in seconds."""
 
     def span(self, name, rank, attributes=(), *, seconds=0.0, error=None):
         start = round(self.now[rank] * 1e9)
@@ -44,20 +48,20 @@ class Builder:
     def step(self, rank, anchor=None, *, items=0, traced=True, between=0.0, **parts):
         """`parts` add to a healthy step. `between` is waiting that falls in the gap before it."""
         times = {
-            name: WORK.get(name, 0) + parts.get(name, 0)
-            for name in (*names.CAUSES, *names.HISTORY_PAUSES)
+            name: WORK.get(name, 0) + parts.get(name, 0) for name in (*names.CAUSES, *names.PAUSES)
         }
         gap = times["checkpoint"] + times["evaluation"] + between
         duration, number = sum(times.values()) + between - gap, self.numbers[rank]
-        row = {"step": number, "duration": duration, "gap": gap, "exposed": times["waiting"]}
-        row |= {name: times[name] for name in names.CAUSES}
         self.now[rank] += gap
         self.items[rank] += items
         found = self._placement(rank)
-        if not self.older:
-            row |= {name: times[name] for name in names.HISTORY_PAUSES}
-            row["waiting"] += between
-            row["group"], row["sequence"] = anchor or ("", 0)
+        if self.older:
+            row = {"step": number, "duration": duration, "gap": gap, "exposed": times["waiting"]}
+            row |= {name: times[name] for name in names.CAUSES}
+            found |= {f"pytorch.history.{column}": [value] for column, value in row.items()}
+        else:
+            row = {**times, "waiting": times["waiting"] + between, "gap": gap}
+            found |= a_row(number, row | self.details(number, rank), anchor, items)
             found[names.RUN_DURATION] = self.now[rank] + duration
             found |= {names.RUN_ITEMS + "samples": self.items[rank]} if self.items[rank] else {}
             for name, seconds in (*times.items(), ("waiting", between)):
@@ -65,7 +69,6 @@ class Builder:
                 self.spent[rank]["communication" if name == "waiting" else activity] += seconds
             found |= {names.RUN_TIME + name: seconds for name, seconds in self.spent[rank].items()}
         found |= self.notes(number, rank)
-        found |= {names.HISTORY + column: [value] for column, value in row.items()}
         if traced:
             found[names.STEP_NUMBER] = number
             found |= {names.STEP_ITEMS + "samples": items} if items else {}
@@ -119,7 +122,7 @@ class Builder:
         }
         return self.span(operation, rank, found, seconds=seconds, error=error)
 
-    def stall(self, rank, issued, *waiting_in, members=None):
+    def stall(self, rank, issued, *waiting_in, members=None, reason=None):
         """`issued` is the last sequence by group, and `waiting_in` holds (group, sequence) pairs."""
         everyone = ranks.pack(range(self.size))
         groups = [
@@ -142,6 +145,7 @@ class Builder:
             names.STALL_GROUPS: list(map(json.dumps, groups)),
             names.STALL_IN_FLIGHT: list(map(json.dumps, in_flight)),
         }
+        found |= {names.STALL_REASON: reason} if reason else {}
         self.span(names.STALL, rank, found, seconds=60)
         self.now[rank] += 61
         return self
@@ -156,14 +160,15 @@ class Builder:
             found[names.EXIT_CODE] = code
         return self.span(names.RANK_EXIT, rank, found, error=error)
 
-    def analysis(self, *, every_step=False):
-        run = Run("run", "run", every_step=every_step)
+    def analysis(self, *, every_span=False, steps=(None, None)):
+        run = Run("run", "run", Wanted(window(*steps), every_span))
         for span in self.spans:
-            intake.add(run, span)
+            intake.add(run, replace(span, attributes=dict(span.attributes)))
+        run.settle()
         return Analysis(run)
 
-    def report(self):
-        analysis = self.analysis()
+    def report(self, **options):
+        analysis = self.analysis(**options)
         return summary.summarize(analysis, Loaded(analysis.run))
 
     def findings(self):
@@ -174,6 +179,15 @@ class Builder:
 
     def _placement(self, rank):
         return {names.WORLD_SIZE: self.size, names.HOST: f"node{rank // self.per_host}"}
+
+
+def a_row(step, seconds, anchor=None, samples=0):
+    """The attributes that carry it."""
+    row = {"step": step, "samples": samples, "on_device": int("device_idle" in seconds)}
+    row |= {name: step_table.ticks(each) for name, each in seconds.items()}
+    row["group"], row["sequence"] = anchor or ("", 0)
+    block = step_table.encode({name: [value] for name, value in row.items()})
+    return {names.FORMAT: names.FORMAT_VERSION, names.STEP_BLOCKS: [block.decode()]}
 
 
 def slow(culprit, when=lambda step: True, **parts):

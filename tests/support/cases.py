@@ -213,7 +213,9 @@ def torchrun_source():
 @case
 def preempted(job):
     job.launch("parting_job.py", "trains_on", trace_first=2, trace_every=0)
-    eventually(lambda: len(job.read().named("progress", rank=1)) >= 2)
+    eventually(
+        lambda: job.read().named("progress", rank=1) and len(job.read().column("step", 1)) >= 30
+    )
     job.signal(signal.SIGTERM).wait(succeeds=False)
 
 

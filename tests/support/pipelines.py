@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.building import Builder
+from tests.support.building import Builder, a_row
 from torch_otel.model import names, outline, ranks
 from torch_otel.model.outline import Outline, Request
 
@@ -63,14 +63,6 @@ def job(stages, replicas, microbatches, forward, *, steps=10, stretch=1.0):
             }
             seconds = made.seconds * stretch
             waiting = seconds - sum(own.values())
-            row = dict.fromkeys((*names.CAUSES, *names.HISTORY_PAUSES), 0.0) | own
-            row |= {
-                "step": step,
-                "duration": seconds,
-                "gap": 0.0,
-                "exposed": waiting,
-                "waiting": waiting,
-            }
             stage, replica = divmod(rank, replicas)
             members = {
                 f"pp{replica}": range(replica, builder.size, replicas),
@@ -85,7 +77,7 @@ def job(stages, replicas, microbatches, forward, *, steps=10, stretch=1.0):
                 ],
                 names.RUN_DURATION: seconds * (step + 1),
                 names.RUN_ITEMS + "samples": 8 * (step + 1),
-                **{names.HISTORY + column: [value] for column, value in row.items()},
+                **a_row(step, {**own, "waiting": waiting}),
             }
             if replicas > 1:
                 builder.call(rank, step + 1, group=f"dp{stage}", more={names.STEP_NUMBER: step})

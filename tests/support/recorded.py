@@ -42,7 +42,11 @@ def store(name, job):
     }
     told = [line for line in job.output.splitlines(keepends=True) if line.startswith("TOLD ")]
     files = {Path("log"): "".join(told)}
-    files |= {p.relative_to(job.folder): p.read_text() for p in job.folder.rglob("*.traces.*")}
+    files |= {
+        p.relative_to(job.folder): p.read_text()
+        for p in job.folder.rglob("rank*.*json*")
+        if ".metrics." not in p.name
+    }
     RECORDINGS.mkdir(exist_ok=True)
     with tarfile.open(RECORDINGS / f"{name}.tar.xz", "w:xz") as archive:
         for path, text in sorted(files.items()):

@@ -4,6 +4,7 @@ import contextlib
 
 from opentelemetry.sdk.trace import TracerProvider
 
+from tests.support.blocks import column_of
 from torch_otel.capture import guard
 from torch_otel.capture.hooks.communication import Communication
 from torch_otel.capture.hooks.graphs import Graphs
@@ -25,18 +26,20 @@ _RESOURCE = TracerProvider(shutdown_on_exit=False).resource
 class Rig:
     """One rank. Each action takes the seconds that it is given, on the thread chosen with `on`."""
 
-    def __init__(self, world_size=2, sampler=None, **settings):
+    def __init__(self, world_size=2, sampler=None, *, rank=0, **settings):
         guard.reset()
-        self.now = 1000.0
-        clock = Clock(lambda: self.now, lambda: int(self.now * 1e9))
-        identity = Identity("attempt", world_size=world_size, agreed=True)
+        self.now, self.epoch_ns = 1000.0, 1_700_000_000 * 10**9
+        clock = Clock(lambda: self.now, lambda: self.epoch_ns + int(self.now * 1e9))
+        identity = Identity(
+            "attempt", rank=rank, world_size=world_size, host=f"node{rank}", agreed=True
+        )
         self.recorder = Recorder(Settings(**settings), identity, clock)
         self.threads = Threads(self.recorder)
         self.communication = Communication(self.recorder, self.threads)
         self.graphs = Graphs(self.recorder, self.threads, self.communication)
         self.loop = Loop(self.recorder, self.threads, self.graphs)
-        provider = TracerProvider(sampler, _RESOURCE, shutdown_on_exit=False)
-        self.processor = Processor(self.recorder, SpanWriter(provider, clock))
+        self.writer = SpanWriter(TracerProvider(sampler, _RESOURCE, shutdown_on_exit=False), clock)
+        self.processor = Processor(self.recorder, self.writer)
         self.world = self.group("0", range(world_size))
         self.machines = {}
         self.on("main")
@@ -136,7 +139,8 @@ class Rig:
 
     def column(self, name):
         spans = self.processor.traces.outbox
-        return [value for span in spans for value in span.attributes.get(names.HISTORY + name, ())]
+        blocks = [text for span in spans for text in span.attributes.get(names.STEP_BLOCKS, ())]
+        return column_of(blocks, name)
 
     def anchors(self):
         """The sequence number of each step's last collective, by the step's number."""

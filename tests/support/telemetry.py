@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.support.blocks import column_of
+
 COLLECTIVE = "pytorch.collective."
 
 
@@ -55,6 +57,7 @@ class Point:
 class Telemetry:
     def __init__(self, documents):
         self.spans, self._documents, self._run = [], list(documents), None
+        self._filed_blocks = []
         for _, document in self._documents:
             for resource in document.get("resourceSpans", ()):
                 service = _attributes(resource.get("resource", {})).get("service.name")
@@ -74,14 +77,21 @@ class Telemetry:
         def lines(signal):
             return [
                 (path.name.rsplit(".", 3)[0], line)
-                for path in sorted(Path(folder).rglob(f"*.{signal}.*.jsonl"))
+                for path in sorted(Path(folder).rglob(f"rank*.{signal}.*json*"))
                 for line in path.read_text().splitlines(keepends=True)
                 if line.endswith("\n")
             ]
 
         telemetry = cls(documents(lines("traces")))
         telemetry._documents, telemetry._run = documents(lines("metrics")), run
+        telemetry._filed_blocks = [line for _, line in lines("steps")]
         return telemetry
+
+    def column(self, name, rank=0):
+        """Of the step table, from a folder's files or from spans."""
+        blocks = [text for text in self._filed_blocks if json.loads(text)["rank"] == rank]
+        own = (span for span in self.spans if span.get("rank") == rank)
+        return column_of(blocks + [t for span in own for t in span.get("steps.blocks") or ()], name)
 
     @functools.cached_property
     def points(self):

@@ -74,4 +74,5 @@ def test_every_span_is_read(folder):
     newest = torch_otel.load_report(folder).to_dict()
     others = [torch_otel.load_report(folder, run=run).to_dict() for run in newest["other_runs"]]
     assert sum(each["spans"] for each in (newest, *others)) == written
+    assert newest["coverage"]["missing"] == []
     assert newest["missing_ranks"] == []

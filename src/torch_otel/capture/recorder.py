@@ -10,7 +10,7 @@ from opentelemetry import context, trace
 from torch_otel.capture import guard
 from torch_otel.capture.black_box import BlackBox
 from torch_otel.capture.device.clock import DeviceClock
-from torch_otel.capture.system import memory
+from torch_otel.capture.system import loop_site, memory
 from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Record
@@ -22,7 +22,7 @@ MOST_QUEUED = 400_000
 class Recorder:
     """Takes records from any thread, for one process and attempt. A forked child gets a new one.
 
-    It never blocks. Our thread reads the records and `identity`, and nothing else that changes.
+    It never blocks. Our thread reads the records, and attributes that are only ever replaced whole.
     """
 
     def __init__(self, settings: Settings, identity: Identity, clock: Clock = SYSTEM_CLOCK) -> None:
@@ -37,6 +37,9 @@ class Recorder:
         """Whether the process has trained or communicated. Until then it has no thread of ours."""
         self.steps_are_final = False
         """Our thread sets this when it exports a step. None can be withdrawn after that."""
+        self.has_optimizer = False
+        self.loop_site: loop_site.Site = ()
+        """Where the training thread ended its last step."""
         self.crash_notes: Attributes = {}
         """What helps to explain an out-of-memory error."""
         self.on_wake: Callable[[], object] = lambda: None

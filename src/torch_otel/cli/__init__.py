@@ -83,6 +83,13 @@ def _parser() -> argparse.ArgumentParser:
     for each in (reporting, comparing):
         each.add_argument("--json", action="store_true", help="print one JSON object")
         each.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+    reporting.add_argument(
+        "--steps",
+        type=_steps,
+        default=(None, None),
+        metavar="FIRST:LAST",
+        help="judge these steps alone",
+    )
     reporting.add_argument("--all", action="store_true", help="print every finding, rank and call")
     reporting.add_argument(
         "--perfetto", metavar="FILE", help="also write the traced steps for Perfetto"
@@ -118,6 +125,16 @@ def _header(text: str) -> tuple[str, str]:
     if not (found := re.fullmatch(r"\s*([\w-]+)\s*[:=]\s*([ -~]*)", text, re.ASCII)):
         raise argparse.ArgumentTypeError('a header is "Name: value", in ASCII on one line')
     return found[1], found[2].strip()
+
+
+def _steps(text: str) -> tuple[int | None, int | None]:
+    if found := re.fullmatch(r"\s*(\d{1,18})?\s*:\s*(\d{1,18})?\s*", text, re.ASCII):
+        first, last = (None if each is None else int(each) for each in found.groups())
+        if first is None or last is None or first <= last:
+            return first, last
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a range of steps, such as 100:200, 100: or :200"
+    )
 
 
 def _days(text: str) -> float:

@@ -30,6 +30,7 @@ _WITNESS = """
 import os, signal, sys
 for number in map(int, sys.argv[1:]):
     signal.signal(number, lambda number, _: os.write(1, bytes([number])))
+os.close(2)
 os.read(0, 1)
 """
 
@@ -106,7 +107,13 @@ def _witness(receipts: Path) -> Iterator[None]:
     Its command line is unlike ours, or `pkill -f` would take it for us.
     """
     command = [sys.executable, "-I", "-S", "-c", _WITNESS, *(str(int(n)) for n in _PASSED_ON)]
-    with receipts.open("ab") as file, subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file):
+    pipe = subprocess.PIPE
+    with (
+        receipts.open("ab") as file,
+        subprocess.Popen(command, stdin=pipe, stdout=file, stderr=pipe) as witness,
+    ):
+        assert witness.stderr is not None
+        witness.stderr.read()  # until it has its handlers, or the first signal would kill it
         yield
 
 

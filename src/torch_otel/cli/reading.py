@@ -12,6 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from torch_otel.model import settings
+from torch_otel.report.collected.run import Wanted
 from torch_otel.report.errors import InputError
 from torch_otel.report.present.progress import Progress
 from torch_otel.report.sources import reader
@@ -23,11 +24,14 @@ def given_sources(arguments: argparse.Namespace) -> list[str]:
 
 
 def load(
-    arguments: argparse.Namespace, listed: list[str], run: str | None, *, every_step: bool = False
+    arguments: argparse.Namespace,
+    listed: list[str],
+    run: str | None,
+    keeping: Wanted = Wanted(),  # noqa: B008
 ) -> Loaded:
     headers, lookback_s = dict(arguments.header), arguments.lookback * 86_400
     with Progress() as progress:
-        return reader.load(listed, run, headers, lookback_s, progress.update, every_step=every_step)
+        return reader.load(listed, run, headers, lookback_s, progress.update, keeping=keeping)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch_otel.cli import reading
 from torch_otel.report.collected import kept_spans
+from torch_otel.report.collected.run import Wanted, window
 from torch_otel.report.errors import InputError, naming_wrong_types
 from torch_otel.report.facts import Analysis
 from torch_otel.report.present import page, perfetto, summary, terminal
@@ -24,7 +25,9 @@ def report(arguments: argparse.Namespace) -> int:
         raise InputError(f"{html}: --html and --perfetto need a file each")
     with reading.without_collections():
         listed = reading.given_sources(arguments)
-        loaded = reading.load(arguments, listed, arguments.run, every_step=bool(trace))
+        loaded = reading.load(
+            arguments, listed, arguments.run, Wanted(window(*arguments.steps), bool(trace))
+        )
         analysis = show(loaded, as_json=arguments.json, whole=arguments.all, html=html)
         if trace:
             _save_trace(trace, analysis)

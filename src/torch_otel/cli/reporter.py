@@ -18,13 +18,19 @@ from torch_otel.report.facts import Analysis
 from torch_otel.report.present import summary, terminal
 from torch_otel.report.present.progress import Progress
 from torch_otel.report.sources import reader
+from torch_otel.report.sources.attempts import Loaded
+from torch_otel.report.sources.files import OnProgress
 
 _PEERS_STALL_WITHIN_S = 4.0
 _BLOCKED_FOR_S = 1.5
+_READS_EVERY_S = 30.0
 
 
 class Reporter:
-    """It speaks only on the node that has rank 0. Nothing here may change the job's exit status."""
+    """It speaks only on the node that has rank 0. Nothing here may change the job's exit status.
+
+    It reads the run as it grows, so that the last report takes no longer after a week than after a minute.
+    """
 
     def __init__(self, notes: Path) -> None:
         """Each rank adds a line to `notes` when it starts a file, and when it stalls."""
@@ -34,15 +40,19 @@ class Reporter:
         self._verdict_due_at: float | None = None
         self._told: set[str] = set()
         self._thread: threading.Thread | None = None
+        self._reader: tuple[list[Path], reader.Reader] | None = None
+        self._read_due_at = time.monotonic() + _READS_EVERY_S
 
     def watch(self) -> None:
         """Call it often. It returns at once."""
         self._read_notes()
-        due = self._verdict_due_at is not None and time.monotonic() > self._verdict_due_at
-        if due and self._folders and not (self._thread and self._thread.is_alive()):
-            self._verdict_due_at = None
-            given = (list(self._folders),)
-            self._thread = threading.Thread(target=self._tell_of_hang, args=given, daemon=True)
+        now = time.monotonic()
+        has_stalled = self._verdict_due_at is not None and now > self._verdict_due_at
+        is_free = self._folders and not (self._thread and self._thread.is_alive())
+        if is_free and (has_stalled or now > self._read_due_at):
+            self._read_due_at = now + _READS_EVERY_S
+            self._verdict_due_at = None if has_stalled else self._verdict_due_at
+            self._thread = threading.Thread(target=self._look, args=(has_stalled,), daemon=True)
             self._thread.start()
 
     def finish(self, status: int) -> None:
@@ -73,10 +83,17 @@ class Reporter:
         if self._thread:
             self._thread.join()
         with Progress() as progress:
-            loaded = reader.load(list(map(str, self._folders)), on_progress=progress.update)
+            loaded = self._read(progress.update)
         loaded.status = status
         print(flush=True)
         report.show(loaded, html=self._folder_of(loaded.run.run_id) / "report.html")
+
+    def _read(self, on_progress: OnProgress = lambda done, total: None) -> Loaded:
+        folders = list(self._folders)
+        if self._reader is None or self._reader[0] != folders:  # a restart has a folder of its own
+            self._reader = folders, reader.Reader(list(map(str, folders)), None, {}, 0, live=True)
+        self._reader[1].read(on_progress)
+        return self._reader[1].loaded()
 
     def _folder_of(self, run_id: str) -> Path:
         from torch_otel.export.files import run_folder
@@ -98,9 +115,11 @@ class Reporter:
                 if stalled and self._verdict_due_at is None:
                     self._verdict_due_at = time.monotonic() + _PEERS_STALL_WITHIN_S
 
-    def _tell_of_hang(self, folders: list[Path]) -> None:
+    def _look(self, has_stalled: bool) -> None:
         with contextlib.suppress(InputError, OSError, *MALFORMED):  # the last report will say why
-            loaded = reader.load(list(map(str, folders)))
+            loaded = self._read()
+            if not has_stalled:
+                return
             analysis = Analysis(loaded.run)
             stuck = any(each.kind in ("hang", "mismatch") for each in detectors.diagnose(analysis))
             if stuck and loaded.run.attempt_id not in self._told:

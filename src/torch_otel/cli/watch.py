@@ -65,10 +65,13 @@ class Watcher:
             return
         loaded = self._reader.loaded()
         run, self._reading_notes = loaded.run, loaded.first_notes(1)
-        if (run.attempt_id, run.spans) != self._seen:
+        if (run.attempt_id, run.spans + run.rows) != self._seen:
             # The job's clock may be off from ours, so it is asked only about the time before we began.
             age = 0.0 if self._seen else max(time.time() - run.end / 1e9, 0.0)
-            self._seen, self._heard_at = (run.attempt_id, run.spans), time.monotonic() - age
+            self._seen, self._heard_at = (
+                (run.attempt_id, run.spans + run.rows),
+                time.monotonic() - age,
+            )
             with naming_wrong_types(run.run_id):
                 self.view = View(loaded)
 

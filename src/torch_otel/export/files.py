@@ -1,8 +1,9 @@
-"""OTLP JSON Lines files: a folder per run, and a set of files per process so none is shared."""
+"""The exporters to files: a folder per run, and a set of files per process so none is shared."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -12,19 +13,21 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from opentelemetry.sdk.metrics.export import MetricExporter, MetricExportResult, MetricsData
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from torch_otel.capture import guard
-from torch_otel.export import other_spans, otlp_json
+from torch_otel.export import filing, other_spans, otlp_json
+from torch_otel.export.filing import Filing, Kind, Line, Owner
 from torch_otel.export.sending import Sender
+from torch_otel.export.series import Series
 from torch_otel.model import names, settings
 from torch_otel.model.identity import Identity
 
-_PARTS = 8
+_MOST_OWNERS = 8
 _MOST_UNWRITTEN_BYTES = 4_000_000
 _identity: Callable[[], Identity] | None = None
 
@@ -45,70 +48,11 @@ class _Output:
 
     def configure(self, chosen: settings.Settings) -> None:
         self.folder = Path(chosen.output_dir).expanduser().absolute()
-        self.part_size = chosen.output_limit * 1e6 / 2 / _PARTS  # half for each signal
+        self.limit = chosen.output_limit * 1e6
 
 
 _output = _Output()
 configure = _output.configure
-
-
-class _Line(NamedTuple):
-    folder: Path
-    rank: int
-    text: bytes
-    items: int
-    """How many spans, or exports of metrics, are lost with it."""
-
-    @classmethod
-    def of(cls, run: tuple[str, int], message: otlp_json.Json, items: int) -> _Line:
-        text = json.dumps(message, separators=(",", ":")).encode() + b"\n"
-        return cls(run_folder(run[0]), run[1], text, items)
-
-
-class _RotatingFile:
-    """At the limit the oldest part goes, but never the first, which holds the set-up."""
-
-    def __init__(self, signal: str, folder: Path, rank: int) -> None:
-        self.folder, self.rank = folder, rank
-        host = re.sub(r"[^\w-]", "_", socket.gethostname())
-        self._stem = f"rank{rank}.{host}.{os.getpid()}-{os.urandom(3).hex()}.{signal}"
-        self._part = self._size = 0
-        self._later_parts: deque[Path] = deque()
-        _tell_runner(folder, rank, stalled=False)
-
-    def is_for(self, line: _Line) -> bool:
-        return (line.folder, line.rank) == (self.folder, self.rank)
-
-    def take_from(self, lines: deque[_Line]) -> None:
-        """Write and remove the first of them, and those after it that go in the same part."""
-        if not self._has_room(lines[0]):
-            self._rotate()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        # Unbuffered and reopened each time: nothing for a kill to lose or a fork to repeat.
-        with self._path().open("ab", buffering=0) as file:
-            try:
-                while lines and self.is_for(lines[0]) and self._has_room(lines[0]):
-                    rest = memoryview(lines[0].text)
-                    while rest:
-                        rest = rest[file.write(rest) :]
-                    self._size += len(lines.popleft().text)
-            except OSError:
-                with contextlib.suppress(OSError):
-                    file.truncate(self._size)  # a full disk must not leave half a line
-                raise
-
-    def _has_room(self, line: _Line) -> bool:
-        return not self._size or self._size + len(line.text) <= _output.part_size
-
-    def _path(self) -> Path:
-        return self.folder / f"{self._stem}.{self._part:04d}.jsonl"
-
-    def _rotate(self) -> None:
-        self._part, self._size = self._part + 1, 0
-        self._later_parts.append(self._path())
-        if len(self._later_parts) >= _PARTS:
-            self._later_parts.popleft().unlink(missing_ok=True)
-            guard.dropped["files"] += 1
 
 
 class _FileSender(Sender):
@@ -116,40 +60,61 @@ class _FileSender(Sender):
 
     thread_name = "torch-otel-file"
 
-    def __init__(self, signal: str) -> None:
-        self._signal = signal
-        self._unwritten: deque[_Line] = deque()
-        self._file: _RotatingFile | None = None
+    def __init__(self) -> None:
+        self._unwritten: deque[Line] = deque()
+        self._files_of = functools.lru_cache(maxsize=_MOST_OWNERS)(_new_files)
         super().__init__()
 
     def forked(self) -> None:
-        self._unwritten, self._file = deque(), None
+        self._unwritten = deque()
+        self._files_of.cache_clear()
         super().forked()
 
-    def send(self, batch: list[_Line]) -> bool:
-        lines = self._unwritten
-        lines.extend(batch)
-        while lines:
-            if self._file is None or not self._file.is_for(lines[0]):
-                self._file = _RotatingFile(self._signal, lines[0].folder, lines[0].rank)
+    def send(self, batch: list[Line]) -> bool:
+        by_kind: dict[Kind, deque[Line]] = {}
+        for line in (*self._unwritten, *batch):
+            by_kind.setdefault(line.kind, deque()).append(line)
+        for kind, lines in by_kind.items():
             try:
-                self._file.take_from(lines)
+                while lines:
+                    self._files_of(lines[0].owner)[kind].take_from(lines)
             except OSError as error:
-                folder = self._file.folder
+                folder = run_folder(lines[0].owner.run)
                 guard.warn_once(f"can't write to {folder} ({error.strerror}); we will keep trying")
-                self._drop_oldest(lines)
-                return False
-        return True
+        self._unwritten = deque(itertools.chain(*by_kind.values()))
+        _drop_excess(self._unwritten)
+        return not self._unwritten
 
     def trim(self) -> None:
-        self._drop_oldest(self.queue)
+        _drop_excess(self.queue)
 
-    def _drop_oldest(self, lines: deque[_Line]) -> None:
-        is_traces = self._signal == "traces"  # the newest metrics take in all the earlier ones
-        room = _MOST_UNWRITTEN_BYTES if is_traces else 0
-        sizes = itertools.accumulate(len(line.text) for line in reversed(lines))
-        for _ in range(min(sum(size > room for size in sizes), len(lines) - 1)):
-            guard.dropped["spans" if is_traces else "metric_exports"] += lines.popleft().items
+
+def _new_files(owner: Owner) -> dict[Kind, Series]:
+    folder, host = run_folder(owner.run), re.sub(r"[^\w-]", "_", socket.gethostname())
+    _tell_runner(folder, owner.rank, stalled=False)
+    stem = folder / f"rank{owner.rank}.{host}.{os.getpid()}-{os.urandom(3).hex()}"
+    return {kind: Series(stem, kind, _output.limit) for kind in filing.KINDS}
+
+
+def _drop_excess(lines: deque[Line]) -> None:
+    """Traces go first, then steps, which the roll-ups still hold. The oldest go before the newest."""
+    newest = {(line.owner, line.kind): line for line in lines}
+    excess = sum(len(line.text) for line in lines) - _MOST_UNWRITTEN_BYTES
+    order, gone = (filing.TRACES, filing.STEPS, filing.RARE), set()
+    for line in sorted(
+        lines, key=lambda line: order.index(line.kind) if line.kind in order else -1
+    ):
+        # The newest of any other kind takes in all the earlier ones.
+        if excess > 0 if line.kind in order else line is not newest[line.owner, line.kind]:
+            gone.add(id(line))
+            excess -= len(line.text)
+            what = {filing.METRICS: "metric_exports", filing.STEPS: "records"}.get(
+                line.kind, "spans"
+            )
+            guard.dropped[what] += 0 if line.kind.is_replaced else line.items
+    kept = [line for line in lines if id(line) not in gone]
+    lines.clear()
+    lines.extend(kept)
 
 
 def _tell_runner(folder: Path, rank: int, *, stalled: bool) -> None:
@@ -169,28 +134,38 @@ def file_under(identity: Callable[[], Identity]) -> None:
     _identity = identity
 
 
-def _own_run() -> tuple[str, int]:
-    identity = _identity() if _identity else None
-    return (identity.run_id, identity.rank) if identity else (f"process-{os.getpid()}", 0)
+def _own_run() -> Owner:
+    if identity := _identity() if _identity else None:
+        return Owner(identity.run_id, identity.attempt_id, identity.rank)
+    return Owner(name := f"process-{os.getpid()}", name, 0)
+
+
+def _owner_of(span: ReadableSpan) -> Owner | None:
+    found: Any = (span.attributes if other_spans.is_ours(span) else None) or {}
+    if (run := found.get(names.RUN_ID)) is None:
+        return None
+    return Owner(run, found.get(names.ATTEMPT_ID, run), found.get(names.RANK, 0))
 
 
 class FileSpanExporter(SpanExporter):
     """Appends whole lines to this process's trace files. The caller waits half a second at most."""
 
     def __init__(self) -> None:
-        self._sender = _FileSender("traces")
+        self._sender = _FileSender()
+        self._filing = functools.lru_cache(maxsize=_MOST_OWNERS)(
+            lambda owner, pid: Filing(owner, _output.limit)
+        )
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         own = _own_run()
-        by_run: dict[tuple[Any, Any], list[ReadableSpan]] = {}
+        by_owner: dict[Owner, list[ReadableSpan]] = {}
         for span in other_spans.scrubbed(spans):
-            found: Any = (span.attributes if other_spans.is_ours(span) else None) or {}
-            run = found.get(names.RUN_ID, own[0]), found.get(names.RANK, own[1])
-            by_run.setdefault(run, []).append(span)
-        for run, batch in by_run.items():
-            self._sender.put([_Line.of(run, otlp_json.encode_spans(batch), len(batch))])
+            by_owner.setdefault(_owner_of(span) or own, []).append(span)
+        for owner, batch in by_owner.items():
+            lines = self._filing(owner, os.getpid()).lines(otlp_json.encode_spans(batch))
+            self._sender.put(list(lines))
             if any(map(_is_unexplained_stall, batch)):
-                _tell_runner(run_folder(run[0]), run[1], stalled=True)
+                _tell_runner(run_folder(owner.run), owner.rank, stalled=True)
         return SpanExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
@@ -205,12 +180,14 @@ class FileMetricExporter(MetricExporter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sender = _FileSender("metrics")
+        self._sender = _FileSender()
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **kwargs: Any
     ) -> MetricExportResult:
-        self._sender.put([_Line.of(_own_run(), otlp_json.encode_metrics(metrics_data), 1)])
+        self._sender.put(
+            [Line.of(_own_run(), filing.METRICS, otlp_json.encode_metrics(metrics_data), 1)]
+        )
         return MetricExportResult.SUCCESS
 
     def force_flush(self, timeout_millis: float = 10_000) -> bool:

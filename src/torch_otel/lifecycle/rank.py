@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch_otel.capture.guard import guarded
 from torch_otel.capture.patching import observing
 from torch_otel.capture.patching.framework import Framework
 from torch_otel.capture.patching.patches import Patches
-from torch_otel.capture.system import places, worker_stacks
+from torch_otel.capture.system import loader_workers, places
 from torch_otel.lifecycle import speaker
 from torch_otel.lifecycle.identity import Store, agree, tell_children
 from torch_otel.lifecycle.runtime import Runtime
@@ -78,9 +79,13 @@ class Process:
         with contextlib.suppress(OSError, ValueError):
             speaker.leave(self._runtime.recorder, note)
 
-    def publish_worker_stack(self) -> None:
-        """In a loader's worker."""
-        worker_stacks.publish(self._runtime.options.settings.stall_timeout)
+    def become_loader_worker(self) -> Callable[[float], None] | None:
+        """Returns what to call with the seconds that each batch took, where the rank can read them."""
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux":
+                timeout = self._runtime.options.settings.stall_timeout
+                return loader_workers.Publisher(timeout).made_a_batch
+        return None
 
     def announce(self) -> None:
         """The run id is final, so rank 0 can say where to look."""

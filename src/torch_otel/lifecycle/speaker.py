@@ -15,6 +15,7 @@ from torch_otel.capture.system import memory
 from torch_otel.export import sdk
 from torch_otel.lifecycle.options import Options
 from torch_otel.model import names
+from torch_otel.model.clock import read_epoch_ns
 from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Failure
 from torch_otel.process.spans.writer import Planned, SpanWriter
@@ -38,7 +39,13 @@ def leave(recorder: Recorder, note: Path) -> None:
     """In a rank, whenever its identity changes. Raises `OSError` or `ValueError`."""
     if note.exists() and _is_another_live_process(json.loads(note.read_text())[2]):
         return  # this is a script that the rank has started, with the rank's environment
-    note.write_text(json.dumps([recorder.identity._asdict(), memory.oom_kills(), os.getpid()]))
+    known = (
+        recorder.identity._asdict(),
+        memory.oom_kills(),
+        os.getpid(),
+        read_epoch_ns(recorder.clock),
+    )
+    note.write_text(json.dumps(known))
     if recorder.black_box is None:
         recorder.black_box = BlackBox(_box_beside(note))
 
@@ -53,7 +60,7 @@ class Speaker:
 
     def ended(self, note: Path, exit_code: int, stop: Stop | None) -> None:
         self._looks.pop(note, None)
-        identity, kills_before, _ = json.loads(note.read_text())
+        kills_before = json.loads(note.read_text())[1]
         entries = black_box.entries(_box_beside(note).read_bytes())
         details: Attributes = {names.EXIT_CODE: exit_code, names.LAST_CALLS: _last_calls(entries)}
         details[names.TRAIL] = Trail.from_black_box(entries).as_text()
@@ -63,7 +70,7 @@ class Speaker:
             details[names.OOM_KILLS] = kills - kills_before
         failure = None if stop else Failure("exit", f"exit code {exit_code}")
         start = stop.time if stop else self._now()
-        self._write(Identity(**identity), names.RANK_EXIT, start, details, failure)
+        self._write(note, names.RANK_EXIT, start, details, failure)
 
     def look_at(self, note: Path) -> None:
         """Call it often for a live rank. It counts its looks, since the launcher may be paused too."""
@@ -77,15 +84,16 @@ class Speaker:
             seconds = silent * _LOOK_EVERY_S
             details = {names.STALL_UNRESPONSIVE: True, names.STALL_DURATION: seconds}
             history = {names.STALL_HISTORY: _last_calls(black_box.entries(found))}
-            identity = Identity(**json.loads(note.read_text())[0])
-            self._write(identity, names.STALL, now - seconds, {**details, **history}, None)
+            self._write(note, names.STALL, now - seconds, {**details, **history}, None)
 
     def _write(
-        self, rank: Identity, name: str, start: float, details: Attributes, failure: Failure | None
+        self, note: Path, name: str, start: float, details: Attributes, failure: Failure | None
     ) -> None:
+        identity, _, _, epoch_ns = json.loads(note.read_text())
+        rank = Identity(**identity)
         if self._options.sets_up_sdk:
             sdk.set_up(self._options.settings)
-        writer = SpanWriter(self._options.tracer_provider, self._options.clock)
+        writer = SpanWriter(self._options.tracer_provider, self._options.clock, epoch_ns)
         details = {**details, **rank.placement(), **rank.launch(), **rank.span_attributes()}
         ids = writer.new_id(128), writer.new_id(), 0
         writer.read_clock()

@@ -17,3 +17,12 @@ class Clock(NamedTuple):
 
 
 SYSTEM_CLOCK = Clock(time.perf_counter, time.time_ns)
+
+
+def read_epoch_ns(clock: Clock) -> int:
+    """What the wall clock read when `now` was 0. It moves when the wall clock is set."""
+    for _ in range(3):
+        before, wall_ns, after = clock.now(), clock.wall_ns(), clock.now()
+        if after - before < 0.001:  # or we lost the core in between
+            break
+    return wall_ns - int(after * 1e9)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 SCOPE = "opentelemetry.instrumentation.pytorch"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Spans. Collectives are named after their operation, phases after the phase, lanes `rank N`.
 STEP = "step"
@@ -40,7 +40,9 @@ OWN_TIME = (*CAUSES, GRAPH_PHASE)
 """The same, with the part that only a job with CUDA graphs has."""
 COMPUTE = ("forward", "backward", "optimizer", GRAPH_PHASE)
 INTERRUPTIONS = ("checkpoint", "evaluation", "compilation")
-ACTIVITIES = ("compute", "data", "communication", *INTERRUPTIONS, "gc", "other")
+PAUSES = ("waiting", *INTERRUPTIONS, "paused")
+"""The rest of a step and its gap, which is not own time."""
+ACTIVITIES = ("compute", "data", "communication", *INTERRUPTIONS, "gc", "other", "paused")
 """What a rank's time from its first step to its last divides into. All waiting is communication."""
 
 # Identity
@@ -54,6 +56,7 @@ HOST = "host.name"
 THREAD_ID = "thread.id"
 THREAD_NAME = "thread.name"
 FORMAT = "torch_otel.format"
+CLOCK_SHIFT = "torch_otel.clock.shift"
 ERROR_TYPE = "error.type"
 TORCH_VERSION = "pytorch.version"
 BACKEND_VERSION = "pytorch.backend.version"
@@ -85,16 +88,10 @@ STEP_DEVICE_IDLE = "pytorch.step.device.idle.duration"
 STEP_UNMEASURED = "pytorch.step.unmeasured"
 STEP_ITEMS = "pytorch.step.items."
 STEP_THROUGHPUT = "pytorch.step.throughput."
-HISTORY = "pytorch.history."
-HISTORY_COLUMNS = ("step", "duration", "gap", "exposed", *CAUSES)
-HISTORY_PAUSES = ("waiting", *INTERRUPTIONS)
-"""The columns for the rest of a step and its gap. With `CAUSES` they add up to both."""
-HISTORY_GRAPH = "pytorch.history.graph"
-HISTORY_DEVICE_IDLE = "pytorch.history.device_idle"
-HISTORY_PREPARING = "pytorch.history.preparing"
-HISTORY_FIRST_BATCH = "pytorch.history.first_batch"
-HISTORY_GROUP = "pytorch.history.group"
-HISTORY_SEQUENCE = "pytorch.history.sequence"
+STEP_BLOCKS = "pytorch.steps.blocks"
+RUN_PREFIX = "pytorch.run."
+RUN_STEPS = "pytorch.run.steps"
+RUN_SEGMENTS = "pytorch.run.segments"
 RUN_DURATION = "pytorch.run.duration"
 RUN_ITEMS = "pytorch.run.items."
 RUN_UNMEASURED = "pytorch.run.unmeasured."
@@ -177,6 +174,8 @@ GRADIENTS = "pytorch.pipeline.gradients"
 
 # Stalls
 STALL_REASON = "pytorch.stall.reason"
+IDLE = "idle"
+"""The reason of a rank that has left its training loop, or that waits for a request."""
 STALL_DURATION = "pytorch.stall.duration"
 STALL_GROUPS = "pytorch.stall.groups"
 STALL_IN_FLIGHT = "pytorch.stall.in_flight"

@@ -69,6 +69,16 @@ def unpack(text: str) -> Outline:
         raise ValueError(f"not a step's outline: {error!r}") from None
 
 
+def is_whole(text: str) -> bool:
+    """Much quicker than unpacking it."""
+    try:
+        reader = zlib.decompressobj()
+        reader.decompress(base64.b64decode(text), _MOST_BYTES)
+    except (zlib.error, ValueError):
+        return False
+    return reader.eof
+
+
 def _read(columns: dict[str, Any]) -> Outline:
     requests = [
         Request(str(name), str(group), None if peer is None else int(peer), str(origin), int(size))

@@ -68,6 +68,7 @@ class Thread:
     id: int
     name: str
     is_main: bool = False
+    native_id: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,6 +263,19 @@ class LoaderWorkers(Record, frozen=True):
     """A loader has started these processes."""
 
     pids: Sequence[int]
+
+
+class Prefetched(Record, frozen=True):
+    """Another thread took this long to make a batch."""
+
+    thread_id: int
+    seconds: float
+
+
+class SegmentBegan(Record, frozen=True):
+    """From this step on, another model is trained."""
+
+    number: int
 
 
 class Alive(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 from torch_otel.capture import guard, wait_counters
@@ -12,15 +13,16 @@ from torch_otel.model import names
 from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Failure, Position
 from torch_otel.process.flops import Flops
+from torch_otel.process.host_counters import HostCounters
 from torch_otel.process.metrics.budget import Budget
 from torch_otel.process.metrics.series import Point
 from torch_otel.process.spans.epochs import Epochs
 from torch_otel.process.spans.sampling import Sampling
 from torch_otel.process.spans.traces import Traces
 from torch_otel.process.spans.writer import Planned, SpanWriter
-from torch_otel.process.stalls import describing
+from torch_otel.process.stalls import describing, idleness
 from torch_otel.process.stalls.watchdog import Prober, Watchdog
-from torch_otel.process.state import RankState
+from torch_otel.process.state import Pause, RankState
 from torch_otel.process.steps import measuring
 from torch_otel.process.steps.memory_trend import MemoryTrend
 from torch_otel.process.steps.stack_samples import StackSamples
@@ -28,6 +30,7 @@ from torch_otel.process.steps.timeline import HOLD_S, ClosedStep
 from torch_otel.process.work import SHOWN_ANYWHERE, Work
 
 _FAILED_CALL_HOLD_S = 1.0
+_MAY_BE_IDLE_AFTER_S = 5.0
 
 
 class Processor:
@@ -48,12 +51,14 @@ class Processor:
         self.totals = self.state.totals
         self.sampling = Sampling(recorder, writer.samples)
         self.traces = Traces(recorder, writer, self.sampling, self.state.device)
-        self.traces.facts, self.traces.history.notes = self.state.facts, self.state.run_notes
-        self.traces.history.long_summaries = [
-            self.state.calls.layout.attributes,
+        self.traces.facts, self.traces.rows.notes = self.state.facts, self.state.run_notes
+        self.traces.rows.long_summaries = [self.state.calls.layout.attributes]
+        self.traces.rows.segments, self.host_counters = (
+            self.state.segments,
+            HostCounters(self.state),
+        )
+        self.traces.rows.summaries = [
             self.totals.by_group.attributes,
-        ]
-        self.traces.history.summaries = [
             self.state.interruptions.attributes,
             self.stack_samples.attributes,
             self._budget.attributes,
@@ -89,6 +94,9 @@ class Processor:
         self.traces.driver = state.driver
         if not self.exited:
             self._memory.note(now, state.position.number, self._recorder.device.memory)
+            self._look_for_idleness(now)
+        self.host_counters.read_queue(now)
+        self.host_counters.read_loaders(now)
         identity = self._close_provisional_run()
         stalled = not self.exited and self._watchdog.due(now)
         everything = everything or stalled
@@ -97,7 +105,7 @@ class Processor:
             self._write_outside(now, everything)
             self._write_failed_calls(now)
             if not self.exited:
-                self.traces.progress()
+                self.traces.progress(at_once=everything)
         if box := self._recorder.black_box:
             box.beat(self.stall_timeout)
         if stalled:
@@ -127,12 +135,28 @@ class Processor:
         trail = self.state.trail.as_text(in_step=in_step, launched=launched)
         self.traces.exit(failure, {**notes, names.TRAIL: trail})
 
+    def was_suspended(self, seconds: float) -> None:
+        """Until just now."""
+        now = self.state.resumed_at = self._now()
+        self.state.pauses.append(Pause(now - seconds, now, is_idle=False))
+        self.stack_samples.skip(seconds)
+
     def points(self) -> Iterator[Point]:
         identity = self._recorder.identity.attributes()
         for metric, value, labels in self._own_points():
             yield metric, value, {**labels, **identity}
         if old := self._superseded:  # or alerts would take it for a stalled, silent rank
             yield names.RANK_INFO, 0, {**old.placement(), **old.attributes()}
+
+    def _look_for_idleness(self, now: float) -> None:
+        state, since = self.state, self._watchdog.progress_at
+        is_quiet = now - since >= min(self.stall_timeout or math.inf, _MAY_BE_IDLE_AFTER_S)
+        if (
+            is_quiet
+            and state.idle_since is None
+            and idleness.has_left_its_loop(state, self._recorder)
+        ):
+            state.idle_since = since
 
     def _ask_device(self) -> bool:
         if has_marks := self._recorder.device.last_mark > 0:
@@ -156,7 +180,9 @@ class Processor:
         yield names.RANK_INFO, int(not self.exited), recorder.identity.placement()
         if not self.exited:
             since = watchdog.progress_at
-            yield from describing.points(self.state, self._now(), since, has_left=watchdog.has_left)
+            yield from describing.points(
+                self.state, recorder, self._now(), since, has_left=watchdog.has_left
+            )
         reading = memory.read(recorder.device.memory)
         for metric, sizes in zip((names.MEMORY_USAGE, names.MEMORY_LIMIT), reading, strict=True):
             for kind, size in sizes.items():
@@ -194,6 +220,7 @@ class Processor:
     def _write_step(self, step: ClosedStep) -> None:
         state, first = self.state, step.first
         previous_end, self._previous_end = self._previous_end, step.end
+        self._add_pauses(step, previous_end)
         samples = self.stack_samples.during(step, state.device)
         measured = measuring.measure(step, previous_end, state.device, [s.time for s in samples])
         self.stack_samples.count(samples, measured.doing)
@@ -202,7 +229,11 @@ class Processor:
         if whole:
             self._note_place(step)
             self._flops.add_step(measured, step.trainer_flops)
+        host = self.host_counters.until(step.end)
+        self.traces.rows.add_step(step.number, first.mode, measured, host, shadowed=first.joined)
         lane = self.traces.step(step, measured)
+        if self.traces.rows.is_full:
+            self.traces.progress(at_once=True)
         if lane is None:
             self._keep_what_outlives(step)
         if whole:
@@ -210,6 +241,16 @@ class Processor:
             if first.epoch:
                 self._epochs.add_step(first.epoch, measured.end, measured.items, lane)
         state.device.forget_before(step.end)
+
+    def _add_pauses(self, step: ClosedStep, previous_end: float | None) -> None:
+        """One may reach into the next step, since its ends are known only roughly."""
+        state = self.state
+        for pause in [each for each in state.pauses.copy() if each.start < step.end]:
+            step.ledger.activities["paused"].append(pause[:2])
+            if pause.end <= step.end:
+                state.pauses.remove(pause)
+                if pause.is_idle and previous_end and step.number not in state.segments:
+                    state.segments.append(step.number)
 
     def _note_place(self, step: ClosedStep) -> None:
         totals, rank = self.totals, self._recorder.identity.rank
@@ -233,7 +274,7 @@ class Processor:
             inferred = late.ended.inferred
             items = {u: max(n - inferred.get(u, 0), 0) for u, n in (late.items or {}).items()}
             self.totals.add_items(late.ended.mode, items)
-            self.traces.history.add_items(late.ended.mode, items)
+            self.traces.rows.add_items(late.ended.mode, items)
 
     @guarded
     def _write_outside(self, now: float, everything: bool) -> None:
@@ -262,9 +303,7 @@ class Processor:
         since = self._watchdog.progress_at
         if self._stalled is None or abs(self._stalled[0] - since) > 0.001:
             self._stalled = since, self._interrupt(None, {}, next_step=True)
-        details = describing.describe(
-            self.state, self._now(), since, self._recorder.identity.launched
-        )
+        details = describing.describe(self.state, self._recorder, self._now(), since)
         self.traces.stall(self._stalled[1], since, details)
 
     def _interrupt(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from torch_otel.capture.guard import report_fault
 from torch_otel.model import names, records
@@ -19,8 +19,18 @@ from torch_otel.process.steps.timeline import Timeline
 from torch_otel.process.work import Work
 
 _MOST_THREADS = 64
+_MOST_LOADERS = 4
+_MOST_SEGMENTS = 256
 _MOST_RUNNING = 1024
 _MOST_FETCHES = 512
+
+
+class Pause(NamedTuple):
+    """The process was suspended, or else idle."""
+
+    start: float
+    end: float
+    is_idle: bool
 
 
 class RankState:
@@ -31,7 +41,17 @@ class RankState:
         self.calls = Calls(self.totals, self.device)
         self.interruptions = Interruptions(with_code=with_code)
         self.trail = Trail()
-        self.loader_workers: deque[int] = deque(maxlen=_MOST_THREADS)
+        self.loader_workers: deque[Sequence[int]] = deque(maxlen=_MOST_LOADERS)
+        """The process ids of each of the latest loaders."""
+        self.prefetching: dict[int, float] = {}
+        """By thread, the seconds that it has spent making batches."""
+        self.segments: deque[int] = deque(maxlen=_MOST_SEGMENTS)
+        """The steps that begin one, apart from the first."""
+        self.pauses: deque[Pause] = deque(maxlen=_MOST_THREADS)
+        """Those that no step has accounted for."""
+        self.idle_since: float | None = None
+        """Set while the driving thread is known to have left its training loop."""
+        self.resumed_at = 0.0
         self.position = Position()
         self.running: dict[int, tuple[records.Began, Work]] = {}
         """What has begun and not finished, oldest first, by the address of its record."""
@@ -62,12 +82,14 @@ class RankState:
             records.Spent: self._spent,
             records.Fetched: self._fetched,
             records.Sign: lambda record: self.trail.saw_sign(record.of),
-            records.LoaderWorkers: lambda record: self.loader_workers.extend(record.pids),
+            records.LoaderWorkers: lambda record: self.loader_workers.append(record.pids),
+            records.Prefetched: self._prefetched,
+            records.SegmentBegan: lambda record: self.segments.append(record.number),
             records.Alive: lambda record: self._note_progress(record.thread, record.time),
             records.Position: self._moved,
             records.StepEnded: self._step_ended,
             records.Amendment: self._amended,
-            records.Withdrawn: lambda record: self.timeline.withdraw(),
+            records.Withdrawn: self._withdrawn,
             records.EpochEnded: self.ended_epochs.append,
             records.Reached: self._reached,
             records.Probed: self._probed,
@@ -102,6 +124,9 @@ class RankState:
         self.calls.add_to_totals()
 
     def _note_progress(self, thread: Thread, time: float) -> None:
+        if self.idle_since is not None and thread is self.position.thread:
+            self.pauses.append(Pause(self.idle_since, time, is_idle=True))
+            self.idle_since = None
         active_at = self.active_at
         if (last := active_at.get(thread)) is None:
             self._first_thread = self._first_thread or thread
@@ -203,6 +228,17 @@ class RankState:
             self.fetches.append(record)
         else:
             self.fetches.clear()
+
+    def _prefetched(self, record: records.Prefetched) -> None:
+        if len(self.prefetching) >= _MOST_THREADS:
+            self.prefetching.clear()
+        self.prefetching[record.thread_id] = (
+            self.prefetching.get(record.thread_id, 0) + record.seconds
+        )
+
+    def _withdrawn(self, record: records.Withdrawn) -> None:
+        self.timeline.withdraw()
+        self.segments.clear()
 
     def _moved(self, record: Position) -> None:
         self.position = record

@@ -16,6 +16,7 @@ from opentelemetry import metrics, trace
 
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.recorder import Recorder
+from torch_otel.capture.system import cpu
 from torch_otel.model.records import Attributes, Failure
 from torch_otel.process import sdk_internals
 from torch_otel.process.metrics import meters
@@ -25,6 +26,7 @@ from torch_otel.process.spans.writer import SpanWriter
 
 # Between steps the caches are cold, so a turn costs nearly as much for one step as for several.
 _TICK_S = 1.0
+_WAKES_A_SECOND = 10
 _HISTOGRAMS_EVERY_S = 10.0
 _MOST_UNRECORDED = 2000
 _EARLY_METRICS_EVERY_S, _EARLY_METRICS_FOR_S = 4.0, 60.0
@@ -148,11 +150,32 @@ class Worker:
         """Wait for the next turn or a nudge, and sample the training thread's stack meanwhile."""
         samples, deadline = self.processor.stack_samples, time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            if self._nudge.wait(min(left, max(samples.due_at - self._now(), 0.001))):
+            if self._wait(min(left, max(samples.due_at - self._now(), 0.001))):
                 return
             if self._now() >= samples.due_at:
                 driver = self.processor.traces.driver
                 samples.take(driver.id if driver else threading.main_thread().ident or 0)
+                self._read_queue()
+
+    def _wait(self, seconds: float) -> bool:
+        """For a nudge. Waking very late means that the process was suspended, or that the GIL was held.
+
+        A thread that waits for the GIL wakes every 5 ms to ask for it, and a suspended one never does.
+        """
+        began, blocked = time.monotonic(), cpu.times_blocked()
+        was_nudged = self._nudge.wait(seconds)
+        late = time.monotonic() - began - seconds
+        if late > _TICK_S and 0 < cpu.times_blocked() - blocked < late * _WAKES_A_SECOND:
+            self.processor.was_suspended(late)
+        return was_nudged
+
+    @guarded
+    def _read_queue(self) -> None:
+        if self._turning.acquire(blocking=False):
+            try:
+                self.processor.host_counters.read_queue(self._now())
+            finally:
+                self._turning.release()
 
     @guarded
     def _record_histograms(self) -> None:

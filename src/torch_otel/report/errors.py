@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+import msgspec
+
 from torch_otel.model.public import public
 
 
@@ -21,6 +23,7 @@ MALFORMED = (
     IndexError,
     OverflowError,
     RecursionError,
+    msgspec.DecodeError,
 )
 """What Python raises when valid JSON has another shape or type than we expect."""
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_otel.model.public import public
-from torch_otel.report.collected.run import Run
+from torch_otel.report.collected.run import Run, Wanted, window
 from torch_otel.report.detectors.bottleneck import Bottleneck
 from torch_otel.report.detectors.finding import Finding
 from torch_otel.report.errors import naming_wrong_types
@@ -99,11 +99,15 @@ def load_report(
     run: str | None = None,
     headers: Mapping[str, str] | None = None,
     lookback_days: float = 7.0,
+    steps: tuple[int | None, int | None] = (None, None),
 ) -> Report:
     """Read folders, files or Jaeger URLs as `torch-otel report` does. It doesn't import torch.
 
     `run` is a run's id or the start of one, and the default is the newest. `headers` and
-    `lookback_days` are for Jaeger. Raises `InputError`, which names the cause, for unreadable input.
+    `lookback_days` are for Jaeger. `steps` is the first and the last to judge, as `--steps` has them.
+    Raises `InputError`, which names the cause, for unreadable input.
     """
     listed = [os.fspath(each) for each in (source, *more)]
-    return Report.of(reading.load(listed, run, headers, lookback_days * 86_400))
+    return Report.of(
+        reading.load(listed, run, headers, lookback_days * 86_400, keeping=Wanted(window(*steps)))
+    )

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from torch_otel.model import ranks
+
+FEW, SEVERAL, MANY = 4, 8, 32
+"""How long a list may be: in a summary, in a finding, and in a table."""
 
 
 def seconds(value: float | None) -> str:
@@ -58,6 +61,14 @@ def rank_list(numbers: Collection[int]) -> str:
     if len(text) > 80:
         text = f"{text[:70].rpartition(',')[0]}, ... ({len(numbers)} in all)"
     return f"rank{'' if len(numbers) == 1 else 's'} {text}"
+
+
+def spells(ranges: Sequence[Sequence[int]], *, ongoing: bool = False) -> str:
+    """As in "from step 3 to step 9 and from step 20 on"."""
+    told = [f"from step {first} to step {last}" for first, last in ranges]
+    if ongoing:
+        told[-1] = f"from step {ranges[-1][0]} on"
+    return f"in {len(told)} spells, the last {told[-1]}" if len(told) > 3 else " and ".join(told)
 
 
 def host_list(hosts: Collection[str]) -> str:

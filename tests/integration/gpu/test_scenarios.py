@@ -54,15 +54,6 @@ def about(seconds):
     return pytest.approx(seconds, abs=0.008 + seconds / 4 if gpu.ON_HARDWARE else 0.001)
 
 
-def column(telemetry, name, rank):
-    """Of every step, traced or not."""
-    spans = [
-        span for span in telemetry.spans if span.get("rank") == rank and span.get("history.step")
-    ]
-    spans.sort(key=lambda span: span["history.step"][0])
-    return [value for span in spans for value in span.get(f"history.{name}") or ()]
-
-
 def counted(job, scenario, name):
     return [told[name] - told["before"][name] for told in job.results(scenario)]
 
@@ -75,7 +66,7 @@ def stretched(seconds):
 def assert_rank_0_waits(job, name):
     telemetry = job.read(name)
     near = stretched if "host" in name or name == "ddp_buffers" else about
-    waits = [column(telemetry, "waiting", rank) for rank in (0, 1)]
+    waits = [telemetry.column("waiting", rank) for rank in (0, 1)]
     assert [len(each) >= STEPS - 2 for each in waits] == [True, True]
     assert (median(waits[0][1:]), median(waits[1][1:])) == (near(LATE), near(0))
     assert set(telemetry.step_values("step.timing")) == {"device"}
@@ -116,27 +107,27 @@ def test_a_device_that_completes_late_gives_its_own_durations(scenarios, timed, 
 
 def test_an_overlapped_call_stays_hidden_and_gets_no_made_up_duration(scenarios, timed):
     telemetry = scenarios.read("overlapped")
-    assert median(column(telemetry, "waiting", 0)) == about(0)
-    assert median(column(telemetry, "duration", 0)) == about(FORWARD + BACKWARD + 2 * LATE)
+    assert median(telemetry.column("waiting", 0)) == about(0)
+    assert median(telemetry.column("duration", 0)) == about(FORWARD + BACKWARD + 2 * LATE)
     untimed = [call for call in telemetry.collectives() if call["timing"] == "launch"]
     assert len(untimed) > STEPS
     assert {call.get("bus_bandwidth") for call in untimed} == {None}
 
 
 def test_unfinished_device_work_is_not_data_wait(scenarios, timed):
-    assert median(column(scenarios.read("loader_waits_for_the_device"), "data", 0)) == stretched(0)
+    assert median(scenarios.read("loader_waits_for_the_device").column("data", 0)) == stretched(0)
 
 
 def test_a_device_idles_at_least_while_the_host_sleeps(scenarios, timed):
     starved = scenarios.read("slow_loader")
     for name in ("data", "device_idle"):
-        assert median(column(starved, name, 0)) > 0.55 * LATE * STRETCH
+        assert median(starved.column(name, 0)) > 0.55 * LATE * STRETCH
     assert starved.total("pytorch.step.device.idle.time", rank=0) > 0
 
 
 def test_every_step_is_measured_and_overlapped_calls_are_timed_in_every_nth(scenarios):
     telemetry = scenarios.read("every_tenth")
-    assert len(column(telemetry, "waiting", 0)) == 100
+    assert len(telemetry.column("waiting", 0)) == 100
     assert telemetry.count("pytorch.step.phase.duration", rank=0, phase="backward") == 100
     assert telemetry.count("pytorch.collective.duration", rank=0, operation="broadcast") == 100
     assert telemetry.count("pytorch.collective.duration", rank=0, operation="all_reduce") == 10
@@ -190,7 +181,7 @@ def test_a_rank_that_replays_matches_one_that_does_not(scenarios):
 
 def test_a_graph_that_holds_no_collective_is_a_ranks_own_time(scenarios, timed):
     telemetry = scenarios.read("graph_of_compute")
-    own = [median(column(telemetry, "graph", rank)) for rank in (0, 1)]
+    own = [median(telemetry.column("graph", rank)) for rank in (0, 1)]
     assert own == [about(FORWARD + BACKWARD), about(FORWARD + BACKWARD + LATE)]
 
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.rig import Rig
+from torch_otel.capture.steps.segments import Segments
 from torch_otel.capture.system import memory
 
 ALONE = {
@@ -205,3 +206,35 @@ def test_a_thread_that_takes_over_keeps_what_it_did_during_the_withdrawn_steps()
     rig = Rig().make("main", "side").on("side").train(1, "side", reduces=False)
     rig.on("trainer").backward(reduces=True).on("side").train(2, "side", reduces=False)
     assert rig.on("trainer").update().train(2).finish().anchors() == {0: 1, 1: 2, 2: 3}
+
+
+@pytest.mark.parametrize(
+    ("order", "segments"),
+    [
+        ("aaabbbccc", [3, 6]),
+        ("abababab", []),
+        ("aaaaabaaaaab", []),
+        ("abababcdcdcd", [6]),
+        ("aaaAAA", []),
+        ("aaabbbaaa", [3, 6]),
+    ],
+)
+def test_a_segment_begins_where_another_model_takes_over(order, segments):
+    """A letter is an optimizer's step. A capital has that model's parameters, and more."""
+    found = []
+    tracker = Segments(found.append)
+    for key in order:
+        tracker.models[key] = frozenset({ord(key), ord(key.lower())})
+    for number, key in enumerate(order):
+        tracker.stepped(number, [key])
+    assert [each.number for each in found] == segments
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_models_whose_optimizers_were_made_up_front_lose_no_step(has_loader):
+    rig = Rig(world_size=1).make("a", "b", "c")
+    for optimizer in "abc":
+        loader = rig.loop.new_loader_pass()
+        for _ in range(10):
+            (rig.fetch(loader) if has_loader else rig).backward().update(optimizer)
+    assert rig.finish().column("step") == list(range(30))

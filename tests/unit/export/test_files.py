@@ -88,7 +88,7 @@ def test_a_write_that_fails_half_way_leaves_whole_lines_and_is_made_up_for(trace
         finally:
             os._exit(0)
     os.waitpid(child, 0)
-    (path,) = tmp_path.glob("*/*")
-    lines = [json.dumps(json.loads(line)) for line in path.read_text().splitlines()]
+    text = "".join(path.read_text() for path in sorted(tmp_path.glob("*/*")))
+    lines = [json.dumps(json.loads(line)) for line in text.splitlines()]
     assert len(lines) == 11
     assert "again" in lines[-1]

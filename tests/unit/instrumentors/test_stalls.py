@@ -85,3 +85,11 @@ def test_spans_export_while_a_script_with_no_optimizer_runs(record, lone_world):
         return {root.name for root in telemetry.spans if not root.parent} == {"setup", "interval"}
 
     assert eventually(exported_roots)
+
+
+def test_a_flush_exports_every_finished_step(record):
+    recording = record(trace_first=0, trace_every=0)
+    for _ in range(5):
+        with torch_otel.step():
+            recording.spend(0.01)
+    assert recording.flush().column("step") == list(range(5))

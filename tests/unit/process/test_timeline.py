@@ -8,7 +8,7 @@ from tests.support.rig import Rig
 from torch_otel.model import names, records
 from torch_otel.process.steps import timeline
 
-PARTS = (*names.CAUSES, *names.HISTORY_PAUSES)
+PARTS = (*names.CAUSES, *names.PAUSES)
 OWN = ["fetch", "forward", "backward", "reduce", "wait", "save", "collect", "update", "idle"]
 SIDE = ["heartbeat", "begin call", "end call", "begin save", "end save", "train", "wait", "fetch"]
 SECONDS = st.sampled_from([0.0, 0.001, 0.25, 3.0])

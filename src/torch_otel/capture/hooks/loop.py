@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,15 @@ from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps.batches import Fetch, LoaderPass, Size
 from torch_otel.capture.steps.machine import OpenStep, State, StepMachine
 from torch_otel.capture.steps.threads import Threads
-from torch_otel.model.records import Amendment, Began, Epoch, EpochEnded, LoaderWorkers, Sign
+from torch_otel.model.records import (
+    Amendment,
+    Began,
+    Epoch,
+    EpochEnded,
+    LoaderWorkers,
+    Prefetched,
+    Sign,
+)
 
 
 class DeclaredStep(NamedTuple):
@@ -88,6 +97,10 @@ class Loop:
         steps.open.handed_over_in = steps.open.passes
         steps.phases.add_data_wait(start, steps.mark())
 
+    def batch_prefetched(self, seconds: float) -> None:
+        """This thread took that long to make a batch for the training thread."""
+        self._recorder.add(Prefetched(threading.get_ident(), seconds))
+
     # Phases
 
     @property
@@ -143,8 +156,9 @@ class Loop:
     def optimizer_depth(self) -> int:
         return self._here().optimizer_depth
 
-    def optimizer_made(self, key: Hashable) -> None:
-        self._numbering.optimizer_made(key)
+    def optimizer_made(self, key: Hashable, parameters: frozenset[int] = frozenset()) -> None:
+        """`parameters` tell its model from another."""
+        self._numbering.optimizer_made(key, parameters)
         self._here().interlude()
 
     def optimizer_gone(self, key: Hashable) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
+import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from torch_otel.capture.steps.batches import Batches, Fetch, LoaderPass, Prefetc
 from torch_otel.capture.steps.evaluation import Evaluation
 from torch_otel.capture.steps.numbering import Candidate, Counts, Iteration, Numbering
 from torch_otel.capture.steps.phases import Phases
-from torch_otel.capture.system import memory
+from torch_otel.capture.system import loop_site, memory
 from torch_otel.model import names
 from torch_otel.model.records import (
     Alive,
@@ -167,6 +168,7 @@ class StepMachine:
                 step.read.clear()
             step.read.add(loader)
             step.fetched = True
+            step.opens_pass |= fetch.first
         if declared:
             self._claim_waits(list(self._batches.fetches))
         if self._recorder.awake and self.drives:
@@ -524,6 +526,9 @@ class StepMachine:
             step.trainer_flops,
         )
         numbering.counted(record, step)
+        self._recorder.loop_site = (
+            loop_site.here() if threading.get_ident() == self.thread.id else ()
+        )
         self._recorder.add(record)
         if number == 0:
             self._recorder.on_run_known()

@@ -15,10 +15,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch_otel.capture.recorder import Recorder
+from torch_otel.capture.steps.segments import Segments
 from torch_otel.model.records import Epoch, Position, StepEnded, Thread, Withdrawn
 
 _MOST_PASSES_UNSTEPPED = 1024
 _IDLE_S = 2.0
+_CRITIC_STEPS = 6
+"""A Wasserstein GAN's critic takes fewer than this before its generator first steps."""
 
 
 class Counts(enum.Enum):
@@ -54,6 +57,8 @@ class Iteration:
     passes: int = 0
     """Backward passes."""
     fetched: bool = False
+    opens_pass: bool = False
+    """Whether it took the first batch of a pass over a loader."""
     communicated: bool = False
 
 
@@ -75,7 +80,7 @@ class Numbering:
         self.epoch: Epoch | None = None
         """A framework's epoch, which outranks the loader's."""
         self.epoch_numbers = itertools.count()
-        self._recorder = recorder
+        self._recorder, self._segments = recorder, Segments(recorder.add)
         self.choosing = threading.RLock()
         """Held from a claim to the count of its step, or another thread could take over in between."""
         self._driver: weakref.ref[Candidate] | None = None
@@ -120,7 +125,12 @@ class Numbering:
         own_batch = None in self._stepped and iteration.fetched and iteration.passes
         another = self._stepped and optimizers.isdisjoint(self._stepped | self._new)
         opens = iteration.passes and not self._openers.isdisjoint(optimizers)
-        if self.last and another and not (own_batch or opens):
+        # A GAN's second optimizer joins in at once. One that comes later trains the next model.
+        takes_over = iteration.passes and self.number > (
+            1 if iteration.opens_pass else _CRITIC_STEPS
+        )
+        takes_over = takes_over and self._counted.isdisjoint(optimizers)
+        if self.last and another and not (own_batch or opens or takes_over):
             return Counts.MORE_OF_THE_LAST
         if self._extenders and not iteration.passes and self._extenders.isdisjoint(optimizers):
             self._openers |= self._extenders
@@ -143,6 +153,7 @@ class Numbering:
     def counted(self, step: StepEnded, iteration: Iteration) -> None:
         self.number, self.last = step.number + 1, step
         optimizers = iteration.optimizers
+        self._segments.stepped(step.number, optimizers)
         if step.joined:
             self._stepped = set()
         else:
@@ -166,8 +177,9 @@ class Numbering:
 
     # Optimizers, which any thread may make or drop
 
-    def optimizer_made(self, key: Hashable) -> None:
-        self._alive[key] = None
+    def optimizer_made(self, key: Hashable, parameters: frozenset[int]) -> None:
+        self._alive[key], self._segments.models[key] = None, parameters
+        self._recorder.has_optimizer = True
         self._new.add(key)
 
     def optimizer_stepped(self, key: Hashable, thread: Thread) -> None:
@@ -176,6 +188,7 @@ class Numbering:
     def optimizer_gone(self, key: Hashable) -> None:
         """Its key is its address, which another may get."""
         self._alive.pop(key, None)
+        self._segments.models.pop(key, None)
         self._shared.pop(key, None)
         self._stepped.discard(key)
         self._new.discard(key)

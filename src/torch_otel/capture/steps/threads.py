@@ -50,4 +50,4 @@ def _this_thread() -> Thread:
     """Not `current_thread()`, which would leave an entry for ever for a thread that C++ made."""
     ident = threading.get_ident()
     name = next((each.name for each in threading.enumerate() if each.ident == ident), "native")
-    return Thread(ident, name, ident == threading.main_thread().ident)
+    return Thread(ident, name, ident == threading.main_thread().ident, threading.get_native_id())

@@ -21,11 +21,27 @@ def process_age() -> float:
     return 0.0
 
 
-def queued_seconds() -> float | None:
-    """How long the main thread has been ready to run with no core to run on."""
+def queued_seconds(native_id: int | None = None) -> float | None:
+    """How long that thread, or the main one, has been ready to run with no core to run on."""
     with contextlib.suppress(*_UNREADABLE):
-        return int(Path("/proc/self/schedstat").read_bytes().split()[1]) / 1e9
+        return (
+            int(
+                Path(f"/proc/self/task/{native_id or os.getpid()}/schedstat")
+                .read_bytes()
+                .split()[1]
+            )
+            / 1e9
+        )
     return None
+
+
+def times_blocked() -> int:
+    """How often the calling thread has given up its core to wait."""
+    with contextlib.suppress(ImportError, *_UNREADABLE):
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return 0
 
 
 def cores() -> Attributes:

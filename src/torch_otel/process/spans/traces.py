@@ -16,7 +16,7 @@ from torch_otel.process.spans.writer import Planned, SpanWriter
 from torch_otel.process.steps import outlining
 from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.measuring import Figures
-from torch_otel.process.steps.step_rows import History
+from torch_otel.process.steps.step_rows import StepRows
 from torch_otel.process.steps.timeline import ClosedStep
 from torch_otel.process.work import Collective, Work
 
@@ -33,7 +33,7 @@ class Traces:
         self, recorder: Recorder, writer: SpanWriter, sampling: Sampling, device: DeviceTimes
     ) -> None:
         self.outbox: deque[Planned] = deque()
-        self.history = History()
+        self.rows = StepRows()
         self.facts: Attributes = {}
         self.driver: Thread | None = None
         """The spans of any other thread say which thread they are from."""
@@ -57,7 +57,6 @@ class Traces:
         """Returns the ids of the step's lane if it is traced."""
         sampling, number, failure = self._sampling, step.number, step.first.failure
         self._first_step_start = min(self._first_step_start, step.start)
-        self.history.add_step(number, step.first.mode, figures, shadowed=step.first.joined)
         scheduled = sampling.is_scheduled(number)
         failed = failure is not None or any(map(attrgetter("failure"), step.work))
         forced = self._interrupted == number or (failed and sampling.traces_as_failed())
@@ -147,16 +146,17 @@ class Traces:
 
     def exit(self, failure: Failure | None, notes: Attributes) -> None:
         now = self._now()
-        details = {**notes, **self.history.take(), **self._placement()}
+        details = {**notes, **self.rows.take(), **self._placement()}
         plan = self.standalone(names.RANK_EXIT, now, now, details)
         plan.failure, plan.forced = failure, True
 
-    def progress(self) -> None:
+    def progress(self, *, at_once: bool = False) -> None:
         """The figures that have waited long for a traced step, so that a kill loses few."""
-        every, untold = self._recorder.settings.progress_every, self.history.untold
-        if every and untold and self._now() - max(untold[0], self._progress_at) >= every:
+        every, untold = self._recorder.settings.progress_every, self.rows.untold
+        is_due = every and untold and self._now() - max(untold[0], self._progress_at) >= every
+        if untold and (is_due or at_once):
             self._progress_at = self._now()
-            details = {**self.history.take(brief=True), **self._placement()}
+            details = {**self.rows.take(brief=True), **self._placement()}
             self.standalone(names.PROGRESS, *untold, details).forced = True
 
     def _placement(self) -> Attributes:
@@ -263,7 +263,7 @@ class Traces:
         forced: bool,
     ) -> Planned:
         if names.STEP_NUMBER in common:
-            details = {**self.history.take(), **details}
+            details = {**self.rows.take(), **details}
         details = {
             **details,
             names.FORMAT: names.FORMAT_VERSION,

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from torch_otel.model import names
-from torch_otel.model.clock import Clock
+from torch_otel.model.clock import Clock, read_epoch_ns
 from torch_otel.model.records import Attributes, Failure
 from torch_otel.process import sdk_internals
 from torch_otel.process.text import scrubbing
@@ -61,12 +61,15 @@ class _PlannedIds(IdGenerator):
 class SpanWriter:
     """Only our thread writes with it. The training thread may ask what the sampler says."""
 
-    def __init__(self, provider: trace.TracerProvider | None, clock: Clock) -> None:
+    def __init__(
+        self, provider: trace.TracerProvider | None, clock: Clock, epoch_ns: int = 0
+    ) -> None:
+        """`epoch_ns` is an earlier reading of the clock's, which it may since have been set back from."""
         self._provider, self._clock = provider, clock
         self._ids = _PlannedIds()
         self._random = random.Random()
         self._tracers: tuple[Any, Any] | None = None
-        self._epoch_ns = 0
+        self._epoch_ns = self._latest_epoch_ns = epoch_ns
 
     @property
     def provider(self) -> trace.TracerProvider:
@@ -84,13 +87,9 @@ class SpanWriter:
 
     def read_clock(self) -> None:
         """Follow the wall clock when it is set, but not the jitter of reading it."""
-        for _ in range(3):
-            before, wall_ns, after = self._clock.now(), self._clock.wall_ns(), self._clock.now()
-            if after - before < 0.001:  # or we lost the core in between
-                break
-        epoch_ns = wall_ns - int(after * 1e9)
+        epoch_ns = read_epoch_ns(self._clock)
         if abs(epoch_ns - self._epoch_ns) > 20_000_000:
-            self._epoch_ns = epoch_ns
+            self._epoch_ns, self._latest_epoch_ns = epoch_ns, max(epoch_ns, self._latest_epoch_ns)
 
     def write(self, plan: Planned) -> None:
         tracer = self._resolve()[plan.forced]
@@ -106,6 +105,8 @@ class SpanWriter:
                 **attributes,
                 plan.omitted_events_attribute: len(plan.events) - len(events),
             }
+        if shift := self._epoch_ns - self._latest_epoch_ns:
+            attributes = {**attributes, names.CLOCK_SHIFT: shift}
         if plan.failure:
             attributes = {**attributes, names.ERROR_TYPE: plan.failure.type}
         if plan.omitted_events_attribute:

@@ -6,15 +6,18 @@ import json
 import sys
 import threading
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from torch_otel.capture import wait_counters
-from torch_otel.capture.system import places, worker_stacks
+from torch_otel.capture.recorder import Recorder
+from torch_otel.capture.system import loader_workers, places
 from torch_otel.model import names
 from torch_otel.model.records import Attributes, Place
 from torch_otel.process.calls.tracking import GroupState
 from torch_otel.process.metrics.series import Point
 from torch_otel.process.spans import attributes
+from torch_otel.process.stalls import idleness
 from torch_otel.process.state import RankState
 from torch_otel.process.text import scrubbing, source_files
 from torch_otel.process.work import Collective, Work
@@ -46,7 +49,7 @@ class Stream(NamedTuple):
     unreached: list[Collective]
 
 
-def describe(state: RankState, now: float, since: float, launched: int | None) -> Attributes:
+def describe(state: RankState, recorder: Recorder, now: float, since: float) -> Attributes:
     stream, stack = _stream(state, since), _stack(state)
     waiting = _in_flight(state, stream, now - (now - since) / 2)
     involved = {call.group.name for call in waiting}
@@ -63,16 +66,16 @@ def describe(state: RankState, now: float, since: float, launched: int | None) -
         names.STACK: scrubbing.stack(stack),
         names.TRAIL: state.trail.as_text(
             in_step=state.position.start is not None,
-            launched=launched,
+            launched=recorder.identity.launched,
             loops=source_files.loops_around(stack),
         ),
     }
     phase = next((work.name for work in _running(state) if work.kind == "phase"), None)
     waits_for_workers = any(frame.function == "_try_get_data" for frame in stack)
     optional = {
-        names.STALL_REASON: _reason(state, stack),
+        names.STALL_REASON: _reason(state, recorder, stack),
         names.STALL_WORKER_STACK: waits_for_workers
-        and scrubbing.stack(worker_stacks.first_busy(state.loader_workers)),
+        and scrubbing.stack(loader_workers.first_busy(chain(*state.loader_workers))),
         names.STALL_DEVICE: stream and stream.doing,
         names.STALL_AUTOGRAD_STACK: _autograd_stack() if phase == "backward" else None,
         names.STEP_PHASE: _phase_on_device(state) if stream and stream.doing != "idle" else phase,
@@ -80,7 +83,9 @@ def describe(state: RankState, now: float, since: float, launched: int | None) -
     return {**details, **{name: value for name, value in optional.items() if value}}
 
 
-def points(state: RankState, now: float, since: float, *, has_left: bool) -> Iterator[Point]:
+def points(
+    state: RankState, recorder: Recorder, now: float, since: float, *, has_left: bool
+) -> Iterator[Point]:
     stream = _stream(state, since)
     in_flight = [call for call in list(state.calls.unfinished.values()) if call.in_flight]
     if stream:
@@ -96,8 +101,8 @@ def points(state: RankState, now: float, since: float, *, has_left: bool) -> Ite
         yield names.COLLECTIVE_OLDEST_AGE, now - min(starts, default=now), labels
         yield names.COLLECTIVE_LAST_SEQUENCE, max(each.issued for each in groups), labels
     idle = 0.0 if has_left else max(now - since, 0.0)
-    reason = _reason(state, _stack(state)) if idle > 1 else None
-    yield names.STALLED_FOR, idle, {names.STALL_REASON: reason or "none"}
+    reason = _reason(state, recorder, _stack(state)) if idle > 1 else None
+    yield names.STALLED_FOR, idle * (reason != names.IDLE), {names.STALL_REASON: reason or "none"}
 
 
 def _stream(state: RankState, since: float) -> Stream | None:
@@ -172,13 +177,18 @@ def _autograd_stack() -> str:
     return scrubbing.stack(places.stack_of(frames[0])) if frames else ""
 
 
-def _reason(state: RankState, stack: list[Place]) -> str | None:
+def _reason(state: RankState, recorder: Recorder, stack: list[Place]) -> str | None:
     if any(f.file.endswith(_COMPILER_FILES) and f.function != "<module>" for f in stack):
         return "compilation"
     if any(work.name in _CHECKPOINTS for work in _running(state)):
         return "checkpoint"
     active = (reading.name for reading in wait_counters.read_own() if reading.active)
-    return next((name for name in active if name not in _CHECKPOINTS), None)
+    if counter := next((name for name in active if name not in _CHECKPOINTS), None):
+        return counter
+    is_done = idleness.has_left_its_loop(state, recorder) and not (
+        state.probed and state.probed.busy
+    )
+    return names.IDLE if is_done or idleness.serves(state, recorder, stack) else None
 
 
 def _group(state: GroupState, waiting: list[Collective], stream: Stream | None) -> str:

@@ -35,7 +35,8 @@ class Watchdog:
 
     @property
     def progress_at(self) -> float:
-        return max(self._host_progress_at(), self._state.device_active_at, self._began)
+        state = self._state
+        return max(self._host_progress_at(), state.device_active_at, state.resumed_at, self._began)
 
     @property
     def has_left(self) -> bool:

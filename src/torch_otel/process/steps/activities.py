@@ -12,6 +12,7 @@ from torch_otel.process.steps.intervals import Cover, packed, union
 from torch_otel.process.work import Collective, Span, Work
 
 PRECEDENCE = (
+    "paused",
     "checkpoint",
     "compilation",
     "evaluation",

@@ -52,7 +52,7 @@ class Figures:
         """The step and its gap, less waiting, checkpoints, evaluation and compilation."""
         if self.parts is None:
             return None
-        return sum(s for activity, s in self.parts.items() if activity not in names.HISTORY_PAUSES)
+        return sum(s for activity, s in self.parts.items() if activity not in names.PAUSES)
 
 
 def measure(

@@ -58,6 +58,10 @@ class StackSamples:
             self._waiting.append(Sample(now, now - self._taken_at, thread_id, place))
         self._taken, self._taken_at, self.due_at = self._taken + 1, now, now + interval
 
+    def skip(self, seconds: float) -> None:
+        """No line is to blame for a time in which the process didn't run."""
+        self._taken_at += seconds
+
     def during(self, step: ClosedStep, device: DeviceTimes) -> list[Sample]:
         """Those of a step and its gap. While the host is ahead of the device, its line holds nothing up."""
         found = []
@@ -72,7 +76,10 @@ class StackSamples:
 
     def count(self, samples: list[Sample], activities: list[str]) -> None:
         for sample, activity in zip(samples, activities, strict=True):
-            self._seconds[activity, sample.place] += sample.seconds
+            if activity == "paused":
+                self._covered -= sample.seconds
+            else:
+                self._seconds[activity, sample.place] += sample.seconds
         if len(self._seconds) > _MOST_COUNTED:
             self._seconds = defaultdict(float, self._costliest(_MOST_COUNTED // 2))
 

@@ -1,16 +1,20 @@
-"""The figures of every step, which ride on the next span that is exported."""
+"""A rank's rows of the step table, and its totals. They ride on the next span that is exported."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from torch_otel.model import limits, names
+from torch_otel.model import limits, names, step_table
 from torch_otel.model.records import Attributes
 from torch_otel.process.steps.measuring import Figures
 
-_MOST_ROWS = 128
+_MOST_ROWS = 1024
+_BLOCK_BYTES = 2000
+"""Some backends cut attributes at 2,048."""
 _MOST_UNITS = 16
 
 
@@ -30,7 +34,7 @@ class _Run:
         self.steps, self.end = self.steps + 1, figures.end
 
 
-class History:
+class StepRows:
     """Lets a report see every step, and not only the traced ones. Only our thread uses it."""
 
     def __init__(self) -> None:
@@ -41,25 +45,39 @@ class History:
         """Each gives more attributes that describe the run so far."""
         self.long_summaries: list[Callable[[], Attributes]] = []
         """The same, but left out of a brief account."""
-        self._without_rows: dict[str, int] = {}
-        self._rows: deque[tuple[int, Figures, dict[str, float]]] = deque(maxlen=_MOST_ROWS)
+        self.segments: Sequence[int] = ()
+        """The steps that begin one, apart from the first."""
+        self._counts: Counter[str] = Counter()
+        self._rows: list[dict[str, Any]] = []
         self._runs: dict[str, _Run] = {}
         """By mode."""
+        limit = os.getenv("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT") or os.getenv(
+            "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", ""
+        )
+        self._block_bytes = (
+            min(int(limit), _BLOCK_BYTES) if limit.strip().isdecimal() else _BLOCK_BYTES
+        )
 
-    def add_step(self, number: int, mode: str, figures: Figures, *, shadowed: bool) -> None:
+    @property
+    def is_full(self) -> bool:
+        return len(self._rows) >= _MOST_ROWS
+
+    def add_step(
+        self, number: int, mode: str, figures: Figures, host: Mapping[str, float], *, shadowed: bool
+    ) -> None:
+        """`host` has the seconds of the columns that come from counters outside the step."""
         self._runs.setdefault(mode, _Run(figures.start)).add_step(figures)
         self.untold = self.untold[0] if self.untold else figures.start, figures.end
+        self._rows.append(
+            _row(number, figures, host, is_measured=bool(figures.parts) and not shadowed)
+        )
+        self._counts[names.RUN_STEPS] = number + 1
         if shadowed:
-            self._without_rows[names.RUN_SHADOWED] = (
-                self._without_rows.get(names.RUN_SHADOWED, 0) + 1
-            )
+            self._counts[names.RUN_SHADOWED] += 1
         else:
             self.add_items(mode, figures.items)
-            if figures.parts:
-                self._rows.append((number, figures, figures.parts))
-            elif why := figures.unmeasured:
-                name = names.RUN_UNMEASURED + why
-                self._without_rows[name] = self._without_rows.get(name, 0) + 1
+            if why := figures.unmeasured:
+                self._counts[names.RUN_UNMEASURED + why] += 1
 
     def add_items(self, mode: str, items: dict[str, float]) -> None:
         if run := self._runs.get(mode):
@@ -69,36 +87,49 @@ class History:
 
     def take(self, *, brief: bool = False) -> Attributes:
         self.untold = None
-        attributes = self._columns() if self._rows else {}
-        self._rows.clear()
+        attributes: Attributes = {names.FORMAT: names.FORMAT_VERSION}
+        if self._rows:
+            attributes[names.STEP_BLOCKS], self._rows = self._blocks(self._rows), []
+        if self.segments:
+            attributes[names.RUN_SEGMENTS] = list(self.segments)
         if run := self._runs.get("train") or next(iter(self._runs.values()), None):
             attributes[names.RUN_DURATION] = run.end - run.start
             attributes.update({names.RUN_ITEMS + unit: n for unit, n in run.items.items()})
             attributes.update(run.warm_up)
         for summary in self.summaries if brief else self.summaries + self.long_summaries:
             attributes.update(summary())
-        return {**attributes, **self._without_rows, **self.notes}
+        return {**attributes, **self._counts, **self.notes}
 
-    def _columns(self) -> Attributes:
-        numbers, figures, parts = zip(*self._rows, strict=True)
-        times = {
-            names.HISTORY + "duration": [each.duration for each in figures],
-            names.HISTORY + "gap": [each.gap or 0.0 for each in figures],
-            names.HISTORY + "exposed": [each.exposed or 0.0 for each in figures],
-        }
-        for activity in (*names.CAUSES, *names.HISTORY_PAUSES):
-            times[names.HISTORY + activity] = [each[activity] for each in parts]
-        if any(graph := [each[names.GRAPH_PHASE] for each in parts]):
-            times[names.HISTORY_GRAPH] = graph
-        if any(preparing := [each.preparing for each in figures]):
-            times[names.HISTORY_PREPARING] = preparing
-        if any(first_batch := [each.first_batch for each in figures]):
-            times[names.HISTORY_FIRST_BATCH] = first_batch
-        if any(each.on_device for each in figures):
-            times[names.HISTORY_DEVICE_IDLE] = [each.device_idle or 0.0 for each in figures]
-        return {
-            names.HISTORY + "step": list(numbers),
-            **{name: [round(seconds, 5) for seconds in column] for name, column in times.items()},
-            names.HISTORY_GROUP: [each.anchor[0] for each in figures],
-            names.HISTORY_SEQUENCE: [each.anchor[1] for each in figures],
-        }
+    def _blocks(self, rows: Sequence[dict[str, Any]]) -> list[str]:
+        columns = zip(*(row.values() for row in rows), strict=True)
+        text = step_table.encode(dict(zip(rows[0], columns, strict=True)))
+        if len(text) <= self._block_bytes or len(rows) == 1:
+            return [text.decode()]
+        each = max(len(rows) * self._block_bytes * 7 // 8 // len(text), 1)
+        return [b for at in range(0, len(rows), each) for b in self._blocks(rows[at : at + each])]
+
+
+def _row(
+    number: int, figures: Figures, host: Mapping[str, float], *, is_measured: bool
+) -> dict[str, Any]:
+    whole = sum(figures.spent.values())
+    times = {
+        **figures.spent,
+        **host,
+        "preparing": figures.preparing,
+        "first_batch": figures.first_batch,
+        "device_idle": figures.device_idle or 0.0,
+    }
+    if not is_measured:
+        times = dict.fromkeys(times, 0.0) | {"paused": times["paused"]}
+    times["unknown"] = 0.0 if is_measured else whole - times["paused"]
+    times["gap"] = whole - figures.duration
+    return {
+        "step": number,
+        **{name: step_table.ticks(seconds) for name, seconds in times.items()},
+        **{unit: round(min(figures.items.get(unit, 0), 2**53)) for unit in step_table.ITEMS},
+        "unmeasured": int(not is_measured),
+        "on_device": int(figures.on_device and is_measured),
+        "group": figures.anchor[0],
+        "sequence": figures.anchor[1],
+    }

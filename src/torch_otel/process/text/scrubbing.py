@@ -28,7 +28,7 @@ _KINDS: dict[str, Kind] = {
 }
 _PREPARED = (
     names.RUN_ID,
-    names.HISTORY,
+    names.STEP_BLOCKS,
     names.STEP_OUTLINE,
     names.RUN_CALLS,
     names.RUN_GROUPS,

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import json
+from collections import defaultdict
+from itertools import pairwise
 from sys import intern
 from typing import Any
 
 from msgspec.structs import replace
 
-from torch_otel.model import names, ranks
-from torch_otel.report.collected import otlp, replay_intake
+from torch_otel.model import names, ranks, step_table
+from torch_otel.report.collected import cut_text, format_1, otlp, replay_intake
 from torch_otel.report.collected.otlp import Span
 from torch_otel.report.collected.run import (
+    MOST_SAMPLES,
     TRANSFERS,
-    Pauses,
     Rank,
-    Row,
     Run,
     Signature,
     Stall,
@@ -26,36 +27,48 @@ from torch_otel.report.collected.run import (
 )
 
 _KEPT_BY_NAME = (names.PLAN, names.SETUP, names.DDP_INIT, names.DEVICE_ERROR)
+_MOST_REMEMBERED = 2**17
+"""Of spans' ids, and of calls that are matched between ranks."""
 _signature = functools.lru_cache(maxsize=4096)(Signature.of)  # equal calls share one object
 
 
 def add(run: Run, span: Span) -> None:
     """Raises one of `errors.MALFORMED` if an attribute is not as docs/telemetry.md says."""
     key = hash((span.trace_id, span.span_id))
-    if key in run.seen:
+    if key in run.seen[0] or key in run.seen[1]:
         return
-    run.seen.add(key)
+    if len(run.seen[0]) >= _MOST_REMEMBERED:
+        run.seen = set(), run.seen[0]
+    run.seen[0].add(key)
+    found = span.attributes
+    number = whole(found[names.RANK], names.RANK)
+    rank = run.ranks[number]
+    if shift := found.get(names.CLOCK_SHIFT):  # order must not change when the clock is set
+        span = replace(span, start=span.start - shift, end=span.end - shift)
+        rank.clock_shift = min(rank.clock_shift, shift)
     run.spans += 1
     if span.start < run.start:
         run.start = span.start
     if span.end > run.end:
         run.end = span.end
-    found = span.attributes
-    number = _whole(found[names.RANK], names.RANK)
-    rank = run.ranks[number]
     step = found.get(names.STEP_NUMBER)
-    if run.kept is not None and step is not None:
-        run.kept.add(step, span)
+    if step is not None and step not in run.window and _is_only_a_sample(span):
+        return
     if names.OPERATION in found:
         _add_call(run, span, number, rank, step)
     elif span.name in names.PHASES and step is not None:
         if not span.on_side_thread:
-            run.phases[number, step, span.name] += span.seconds
             run.timelines.add(step, number, span)
             rank.went_on_at = max(rank.went_on_at, span.start)
             replay_intake.add_phase(run, span, number, step)
     elif found.get(names.STEP_PHASE) != span.name:  # a third party's phase may have any name
         _add_other(run, span, number, rank, step)
+    if run.kept is not None and step is not None:
+        run.kept.add(step, span)
+
+
+def _is_only_a_sample(span: Span) -> bool:
+    return span.error is None and names.WORLD_SIZE not in span.attributes
 
 
 def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -> None:
@@ -81,6 +94,8 @@ def _add_call(run: Run, span: Span, number: int, rank: Rank, step: int | None) -
         calls.durations.append(seconds)
         if bandwidth := found.get(names.BUS_BANDWIDTH):
             calls.bandwidths.append(bandwidth)
+        if len(calls.durations) > MOST_SAMPLES:
+            del calls.durations[::2], calls.bandwidths[::2]
         if training and span.start > rank.went_on_at:
             rank.went_on_at = span.start
     signature = operation, size, found.get(names.DTYPE), bool(found.get(names.SPARSE))
@@ -113,22 +128,39 @@ def _match(
 ) -> None:
     if sequence and raw[0] not in TRANSFERS and not group.startswith("unregistered"):
         run.matched[group, sequence].append((rank, _signature(*raw), seconds, origin))
+        run.matched_entries += 1
+        if run.matched_entries > _MOST_REMEMBERED:
+            _forget_early_matches(run)
+
+
+def _forget_early_matches(run: Run) -> None:
+    """The earlier half of each group's, apart from those on which ranks disagree."""
+    by_group: dict[str, list[int]] = defaultdict(list)
+    for group, sequence in sorted(run.matched):
+        by_group[group].append(sequence)
+    for group, sequences in by_group.items():
+        for sequence in sequences[: len(sequences) // 2]:
+            if len({entry[1] for entry in run.matched[group, sequence]}) == 1:
+                del run.matched[group, sequence]
+    run.matched_entries = _MOST_REMEMBERED // 2
 
 
 def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) -> None:
     found = span.attributes
-    if int(found.get(names.FORMAT, 1)) > names.FORMAT_VERSION:
-        raise ValueError(
-            f"format {found[names.FORMAT]} is from a newer torch-otel; upgrade this one"
-        )
+    otlp.check_format(version := found.get(names.FORMAT, 1))
+    cut_text.mend(found, run.cut)
     if names.WORLD_SIZE in found:
-        run.world_size = max(run.world_size, _whole(found[names.WORLD_SIZE], names.WORLD_SIZE))
+        run.world_size = max(run.world_size, whole(found[names.WORLD_SIZE], names.WORLD_SIZE))
         rank.host = str(found.get(names.HOST, "")) or rank.host
         if names.LAUNCH_ID in found:
             run.launch_ids.add(str(found[names.LAUNCH_ID]))
             run.restart_count = max(run.restart_count, int(found.get(names.RESTART_COUNT, 0)))
-    if names.HISTORY + "step" in found:
-        _add_history(rank, found)
+    is_lane = span.name == names.lane(number) and step is not None
+    if version < names.FORMAT_VERSION:
+        ended = is_lane and span.error is None and not found.get(names.STEP_PARTIAL)
+        format_1.convert(run, number, span, ends_a_step=ended)
+    for text in found.get(names.STEP_BLOCKS, ()):
+        run.add_block(number, step_table.decode(text))
     if names.RUN_GROUPS in found:
         replay_intake.add_groups(run, found[names.RUN_GROUPS])
     rank.spans_omitted += int(found.get(names.SPANS_OMITTED, 0))
@@ -149,7 +181,7 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
     elif span.name == names.EPOCH:
         for name, rate in _prefixed(found, names.EPOCH_THROUGHPUT).items():
             run.epochs[name].append(rate)
-    elif span.name == names.lane(number) and step is not None:
+    elif is_lane and step is not None:
         _add_lane(run, span, number, rank, step)
     elif span.name == names.PIPELINE_INIT:
         run.pipelines.add((str(found.get(names.PIPELINE_CLASS)), found.get(names.PIPELINE_TYPE)))
@@ -160,30 +192,6 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
         del kept[:-8]
 
 
-def _add_history(rank: Rank, found: dict[str, Any]) -> None:
-    def table(columns: tuple[str, ...]) -> list[tuple[float, ...]]:
-        return list(
-            zip(*[map(float, found[names.HISTORY + each]) for each in columns], strict=True)
-        )
-
-    steps = found[names.HISTORY + "step"]
-    pauses: list[Pauses | None] = [None] * len(steps)
-    if names.HISTORY + "waiting" in found:
-        pauses = list(map(Pauses._make, table(names.HISTORY_PAUSES)))
-    groups = found.get(names.HISTORY_GROUP, [""] * len(steps))
-    sequences = found.get(names.HISTORY_SEQUENCE, [0] * len(steps))
-    idle = found.get(names.HISTORY_DEVICE_IDLE, [None] * len(steps))
-    rare = names.HISTORY_GRAPH, names.HISTORY_FIRST_BATCH, names.HISTORY_PREPARING
-    others = zip(*(map(float, found.get(name, [0.0] * len(steps))) for name in rare), strict=True)
-    columns = table(names.HISTORY_COLUMNS[1:]), pauses, groups, sequences, idle, others
-    for step, times, paused, group, sequence, waited, more in zip(steps, *columns, strict=True):
-        anchor = (intern(str(group)), int(sequence)) if group and sequence else None
-        own, device_idle = (*times[3:], more[0]), None if waited is None else float(waited)
-        rank.rows[int(step)] = Row(
-            times[0], times[1], times[2], own, paused, anchor, device_idle, *more[1:]
-        )
-
-
 def _add_memory_trend(rank: Rank, found: dict[str, Any]) -> None:
     steps = list(map(int, found[names.RUN_MEMORY + "step"]))
     for kind in _after(names.RUN_MEMORY, tuple(found)):
@@ -191,12 +199,27 @@ def _add_memory_trend(rank: Rank, found: dict[str, Any]) -> None:
             sizes = zip(steps, map(float, found[names.RUN_MEMORY + kind]), strict=True)
             for step, size in sizes:  # a reading at a step's end is the better one
                 rank.memory_by_step[kind].setdefault(step, size)
+            _thin(rank.memory_by_step[kind])
+
+
+def _thin(readings: dict[int, float]) -> None:
+    """Keep them spread evenly over the run, with the first and the last."""
+    if len(readings) > MOST_SAMPLES:
+        first, *steps, last = sorted(readings)
+        stride = (last - first) * 2 // MOST_SAMPLES + 1
+        for step, following in pairwise(steps):
+            if step // stride == following // stride:
+                del readings[step]
 
 
 def _add_totals(rank: Rank, span: Span) -> None:
     """The latest counts, not the longest: totals start again when training follows evaluation."""
     seconds, known = float(span.attributes[names.RUN_DURATION]), rank.totals
-    if known is None or (span.end, seconds) > (known.written_at, known.seconds):
+    if (
+        known is None
+        or known.is_estimate
+        or (span.end, seconds) > (known.written_at, known.seconds)
+    ):
         rank.totals = Totals(span.end, seconds, _prefixed(span.attributes, names.RUN_ITEMS))
         rank.summary = span.attributes
         rank.unmeasured = _prefixed(span.attributes, names.RUN_UNMEASURED)
@@ -205,11 +228,13 @@ def _add_totals(rank: Rank, span: Span) -> None:
 
 def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
     found = span.attributes
-    run.timelines.add(step, number, span)
+    if step in run.window:
+        run.timelines.add(step, number, span)
     for kind, size in _prefixed(found, names.MEMORY + "usage.").items():
         rank.memory[kind] = max(rank.memory.get(kind, 0), int(size))
         mapped = float(found.get(names.MEMORY_FILES, 0)) if kind == "process" else 0.0
         rank.memory_by_step[kind][step] = size - mapped
+        _thin(rank.memory_by_step[kind])
     run.comm_hook = found.get(names.DDP_COMM_HOOK.name, run.comm_hook)
     rank.memory_limits.update(_prefixed(found, names.MEMORY + "limit."))
     if span.error is not None:
@@ -217,9 +242,7 @@ def _add_lane(run: Run, span: Span, number: int, rank: Rank, step: int) -> None:
     elif not found.get(names.STEP_PARTIAL):
         rank.went_on_at = max(rank.went_on_at, span.end)
         if not found.get(names.STEP_JOINED):
-            rank.traced[step] = span.seconds
             replay_intake.add_lane(run, span, number, step)
-            rank.items.update(_prefixed(found, names.STEP_ITEMS))
             if rank.first_traced is None or span.start < rank.first_traced.start:
                 rank.first_traced = span
             if rank.last_traced is None or span.end > rank.last_traced.end:
@@ -285,7 +308,7 @@ def _after(prefix: str, keys: tuple[str, ...]) -> list[str]:
     return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
 
 
-def _whole(value: Any, name: str) -> int:
+def whole(value: Any, name: str) -> int:
     if type(value) is not int or not 0 <= value <= ranks.MOST_RANKS:
         raise ValueError(f"{name} is {value!r}, not an integer from 0 to {ranks.MOST_RANKS}")
     return value

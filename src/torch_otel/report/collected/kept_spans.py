@@ -8,7 +8,7 @@ from torch_otel.model import names
 from torch_otel.report.collected.otlp import Span
 
 MOST_SPANS = 500_000
-_OF_THE_WHOLE_RUN = (names.HISTORY, "pytorch.run.", names.STEP_OUTLINE)
+_OF_THE_WHOLE_RUN = (names.STEP_BLOCKS, names.RUN_PREFIX, names.STEP_OUTLINE)
 
 
 class KeptSpans(dict[int, list[Span]]):

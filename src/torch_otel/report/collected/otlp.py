@@ -1,4 +1,4 @@
-"""Our spans, out of OTLP JSON documents."""
+"""Our spans, out of OTLP JSON documents, and the blocks of steps that lie beside them in a folder."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from torch_otel.model import names
+from torch_otel.model import names, step_table
+from torch_otel.model.step_table import Block
 from torch_otel.report.collected import value_types
 
 
@@ -43,9 +44,22 @@ class Span(msgspec.Struct, gc=False):
 
 
 ERROR_CODES = (2, "2", "STATUS_CODE_ERROR")
-_FROM_CLOCKS = (names.HISTORY, names.RUN_TIME, names.RUN_DURATION)
-"""We never write NaN or infinity for these, and taking one for 0 would change the verdict."""
+_FROM_CLOCKS = (names.RUN_TIME, names.RUN_DURATION)
+"""We never write NaN or infinity for these or in our own lists, and taking one for 0 would mislead."""
 _SIGNALS = {"resourceSpans", "resourceMetrics", "resourceLogs", "resourceProfiles"}
+
+
+def items(document: Any) -> Iterator[Span | Block]:
+    if isinstance(document, dict) and {"format", "run"} <= document.keys():
+        check_format(document["format"])
+        yield step_table.from_object(document)
+    else:
+        yield from spans(document)
+
+
+def check_format(version: int) -> None:
+    if version > names.FORMAT_VERSION:
+        raise ValueError(f"format {version} is from a newer torch-otel; upgrade this one")
 
 
 def spans(document: Any) -> Iterator[Span]:
@@ -93,12 +107,12 @@ def attribute(pair: dict[str, Any]) -> tuple[str, Any]:
     return name, value_types.typed(name, value)
 
 
-def _value_of(value: dict[str, Any], name: str) -> Any:
+def _value_of(value: dict[str, Any], name: str, *, listed: bool = False) -> Any:
     if "doubleValue" in value:
         number = float(value["doubleValue"])
         if math.isfinite(number):
             return number
-        if name.startswith(_FROM_CLOCKS):
+        if name.startswith(_FROM_CLOCKS) or (listed and name.startswith("pytorch.")):
             raise ValueError
         return 0.0
     if "intValue" in value:
@@ -107,5 +121,7 @@ def _value_of(value: dict[str, Any], name: str) -> Any:
     if "stringValue" in value:
         return value["stringValue"]
     if "arrayValue" in value:
-        return [_value_of(each, name) for each in value["arrayValue"].get("values") or ()]
+        return [
+            _value_of(each, name, listed=True) for each in value["arrayValue"].get("values") or ()
+        ]
     return value.get("boolValue")

@@ -38,7 +38,7 @@ def add_lane(run: Run, span: Span, rank: int, step: int) -> None:
             int(found.get(names.STAGE_PARAMETERS, 0)),
         )
     packed = str(found.get(names.STEP_OUTLINE, ""))
-    if slot := run.traced_steps.slot(step, rank, len(packed)):
+    if step in run.window and (slot := run.traced_steps.slot(step, rank, len(packed))):
         slot.start, slot.end, slot.packed = span.start, span.end, packed or None
         slot.whole = not found.get(names.SPANS_OMITTED)
 

@@ -3,69 +3,27 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch_otel.model import names
+from torch_otel.model.step_table import Block
 from torch_otel.report.collected.kept_spans import KeptSpans
 from torch_otel.report.collected.otlp import Span
+from torch_otel.report.collected.rank_steps import RankSteps
 from torch_otel.report.collected.timelines import Timelines
 from torch_otel.report.collected.traced_steps import TracedSteps
 
 TRANSFERS = names.TRANSFERS
+MOST_SAMPLES = 1024
+"""Of any figure that traced spans give again and again, such as a call's duration."""
 _SAME_MOMENT_NS = 10**9
 
-Anchor = tuple[str, int]
-"""The group and sequence number of a step's last collective on its largest group."""
-
-
-class Pauses(NamedTuple):
-    """The seconds of a step and its gap that are not own time, as `names.HISTORY_PAUSES`."""
-
-    waiting: float
-    checkpoint: float
-    evaluation: float
-    compilation: float
-
-
-_PLACE_IN_OWN = {activity: index for index, activity in enumerate(names.OWN_TIME)}
-
-
-class Row(NamedTuple):
-    """One rank's step and the gap before it, in seconds."""
-
-    duration: float
-    gap: float
-    exposed: float
-    """Waiting for communication inside the step."""
-    own: tuple[float, ...]
-    """By `names.OWN_TIME`."""
-    pauses: Pauses | None = None
-    """None in older folders."""
-    anchor: Anchor | None = None
-    """None in older folders, and for a step with no collective."""
-    device_idle: float | None = None
-    """The part of its own time in which its device waited for the host. None with no device."""
-    first_batch: float = 0.0
-    """The part of its wait for data that was for the first batch of a pass over a loader."""
-    preparing: float = 0.0
-    """The part of `other` that is work on the batch, and so compute in the budget."""
-
-    def seconds_in(self, activity: str) -> float:
-        """One of `names.OWN_TIME` or `names.HISTORY_PAUSES`."""
-        if activity in _PLACE_IN_OWN:
-            return self.own[_PLACE_IN_OWN[activity]]
-        return float(getattr(self.pauses, activity, 0.0))
-
-    @property
-    def interrupted(self) -> float:
-        """By checkpoints, evaluation and compilation."""
-        return sum(self.pauses[1:]) if self.pauses else 0.0
-
-    @property
-    def period(self) -> float:
-        return self.duration + self.gap
+EVERY_STEP = range(1 << 62)
+_MOST_SINGLE_STEPS, _LEAST_SINGLE_STEPS = 2**16, 2**10
+"""Held one by one: of all ranks together, and of each rank however many there are."""
+_MOST_UNSETTLED_ROWS = 2**14
 
 
 class Totals(NamedTuple):
@@ -74,6 +32,7 @@ class Totals(NamedTuple):
     written_at: int
     seconds: float
     items: dict[str, float]
+    is_estimate: bool = False
 
 
 class Signature(NamedTuple):
@@ -111,6 +70,10 @@ class Stall:
     completed: dict[str, int | None]
     arrived: dict[str, int]
     """The last that its compute stream got to. Empty where the device wasn't asked, or didn't say."""
+
+    @property
+    def reason(self) -> str | None:
+        return self.span.attributes.get(names.STALL_REASON)
 
     @property
     def device(self) -> str | None:
@@ -151,15 +114,14 @@ class Rank:
     """What one rank said of itself. Step numbers are its own, and may differ from its peers'."""
 
     host: str | None = None
-    rows: dict[int, Row] = field(default_factory=dict)
-    traced: dict[int, float] = field(default_factory=dict)
-    """The durations of its complete, traced steps."""
-    items: Counter[str] = field(default_factory=Counter)
-    """The items of those steps."""
+    steps: RankSteps = field(default_factory=RankSteps)
+    steps_without_rows: int = 0
+    tally: Counter[str] = field(default_factory=Counter)
+    """The converter of an older format keeps these two."""
     first_traced: Span | None = None
     last_traced: Span | None = None
     totals: Totals | None = None
-    """The latest that it wrote. None in older folders."""
+    """The latest that it wrote."""
     summary: dict[str, Any] = field(default_factory=dict)
     """The attributes that `totals` came with, which hold every other `pytorch.run.*` too."""
     places: list[str] = field(default_factory=list)
@@ -170,11 +132,11 @@ class Rank:
     memory_limits: dict[str, float] = field(default_factory=dict)
     memory_by_step: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
     unmeasured: dict[str, float] = field(default_factory=dict)
-    """By reason, how many of its steps have no row."""
+    """By reason, in how many of its steps waiting could not be told from work."""
     throttled: dict[str, float] = field(default_factory=dict)
     """By reason, the share of readings in which its GPU's clocks were held down."""
     call_totals: list[str] = field(default_factory=list)
-    """The latest `pytorch.run.calls`. Empty in older folders."""
+    """The latest `pytorch.run.calls`."""
     call_totals_at: int = 0
     spans_omitted: int = 0
     pipeline: Stage | None = None
@@ -193,16 +155,27 @@ class Rank:
     went_on_at: int = 0
     """The last time that its training thread is known to have been working."""
 
-    @property
-    def durations(self) -> dict[int, float]:
-        """The seconds of each step that has a row or was traced."""
-        return {**self.traced, **{step: row.duration for step, row in self.rows.items()}}
+    clock_shift: int = 0
+    """The furthest that its wall clock has been set back, as negative nanoseconds."""
 
     @property
     def step_count(self) -> int:
-        """Unmeasured steps have no row, and the rows of a long run may have been rotated away."""
-        counted = len(self.rows) + round(sum(self.unmeasured.values()))
-        return max(counted, 1 + max(self.durations, default=-1))
+        """Whether or not their rows have reached us."""
+        traced = self.last_traced.attributes[names.STEP_NUMBER] + 1 if self.last_traced else 0
+        return int(
+            max(
+                self.steps.count,
+                traced,
+                self.summary.get(names.RUN_STEPS, 0),
+                self.steps_without_rows,
+            )
+        )
+
+    @property
+    def has_counted_every_call(self) -> bool:
+        """Whether its totals of calls are as recent as its steps."""
+        steps_at = self.totals.written_at if self.totals else 0
+        return bool(self.call_totals) and self.call_totals_at >= steps_at
 
     @property
     def has_ended(self) -> bool:
@@ -228,12 +201,25 @@ class Calls:
     bandwidths: array[float] = field(default_factory=lambda: array("d"))
 
 
+def window(first: int | None, last: int | None) -> range:
+    """Both ends are in it, and either may be left open."""
+    return range(first or 0, EVERY_STEP.stop if last is None else last + 1)
+
+
+class Wanted(NamedTuple):
+    """What to keep of a run."""
+
+    steps: range = EVERY_STEP
+    every_span: bool = False
+    """Those of all its traced steps, which takes much more memory."""
+
+
 class Run:
     """One attempt of a job. `intake.add` fills it, and everything after loading only reads it."""
 
-    def __init__(self, run_id: str, attempt_id: str, *, every_step: bool = False) -> None:
-        """With `every_step` it keeps the spans of traced steps, which takes much more memory."""
+    def __init__(self, run_id: str, attempt_id: str, wanted: Wanted = Wanted()) -> None:  # noqa: B008
         self.run_id, self.attempt_id = run_id, attempt_id
+        self.window = wanted.steps
         self.start, self.end = 1 << 63, 0
         self.launch_ids: set[str] = set()
         self.restart_count = 0
@@ -254,21 +240,37 @@ class Run:
         """The descriptions of groups that have been read. Every lane repeats them."""
         self.step_groups: set[str] = set()
         """The groups that training threads use inside steps."""
-        self.phases: dict[tuple[int, int, str], float] = defaultdict(float)
-        """Traced time by rank, step and phase."""
         self.timelines = Timelines()
-        self.traced_steps = TracedSteps(every_step=every_step)
-        self.kept = KeptSpans() if every_step else None
+        self.traced_steps = TracedSteps(every_step=wanted.every_span)
+        self.kept = KeptSpans() if wanted.every_span else None
         self.comm_hook: str | None = None
-        self.epochs: dict[str, list[float]] = defaultdict(list)
+        self.epochs: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=MOST_SAMPLES))
         self.named: dict[str, list[Span]] = defaultdict(list)
         self.pipelines: set[tuple[str, str | None]] = set()
-        self.seen: set[int] = set()
-        """A hash of each span's ids, so that a duplicate counts once."""
-        self.is_trimmed = False
-        """Whether its earlier steps have been dropped, as `watch` does."""
-        self.earlier_waits: dict[str, float] = defaultdict(float)
-        """By part of the budget, the ranks' seconds of waiting in those steps."""
+        self.seen: tuple[set[int], set[int]] = set(), set()
+        """Hashes of the ids of the latest spans, and of those before, so that a duplicate counts once."""
+        self.matched_entries = 0
+        self.cut: set[str] = set()
+        """The attributes that a backend has cut short."""
+        self.is_itemized = True
+        """False if checkpoints and evaluation were not recorded, and so count as waiting."""
+        self.rows = 0
+        self._unsettled: dict[int, list[Block]] = defaultdict(list)
+        self._settled_rows = 0
+
+    def add_block(self, rank: int, block: Block) -> None:
+        """Arrays are slow to grow, so blocks wait until there are many, or until `settle`."""
+        self._unsettled[rank].append(block)
+        self.rows += len(block.step)
+        if self.rows - self._settled_rows > _MOST_UNSETTLED_ROWS:
+            self.settle()
+
+    def settle(self) -> None:
+        room = max(_MOST_SINGLE_STEPS // max(self.world_size, len(self.ranks)), _LEAST_SINGLE_STEPS)
+        self._settled_rows = self.rows
+        while self._unsettled:
+            rank, blocks = self._unsettled.popitem()
+            self.ranks[rank].steps.add(blocks, room, self.window)
 
     @property
     def is_a_job(self) -> bool:
@@ -277,7 +279,7 @@ class Run:
             r.exit and names.ATTEMPT_SUCCESSOR in r.exit.attributes for r in self.ranks.values()
         ):
             return False
-        traced = any(rank.traced for rank in self.ranks.values())
+        traced = self.rows > 0 or any(rank.last_traced for rank in self.ranks.values())
         return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
 
     @property

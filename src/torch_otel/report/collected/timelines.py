@@ -27,18 +27,24 @@ class Timelines(dict[int, list[Bar]]):
 
     def __init__(self) -> None:
         self._bars = 0
-        self._left_out: set[int] = set()
+        self._left_out = range(0)
 
     def add(self, step: int, rank: int, span: Span, detail: str = "") -> None:
-        if step in self._left_out:
+        if step in self._left_out and step not in self:
             return
         if step not in self:
             self[step] = []
             if len(self) > _FIRST_STEPS + _LAST_STEPS:
                 leaving = sorted(self)[_FIRST_STEPS]
-                self._left_out.add(leaving)
+                self._left_out = widened(self._left_out, leaving)
                 self._bars -= len(self.pop(leaving))
         if step in self and self._bars < _MOST_BARS:
             self._bars += 1
             microbatch = span.attributes.get(names.MICROBATCH)
             self[step].append(Bar(rank, span.name, span.start, span.end, detail, microbatch))
+
+
+def widened(steps: range, step: int) -> range:
+    return (
+        range(min(steps.start, step), max(steps.stop, step + 1)) if steps else range(step, step + 1)
+    )

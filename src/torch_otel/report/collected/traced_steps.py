@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from torch_otel.model.outline import Request
+from torch_otel.report.collected.timelines import widened
 
 _FIRST_STEPS, _LAST_STEPS = 20, 20
 _MOST_SPANS = 1_200_000
@@ -34,12 +35,12 @@ class TracedSteps(dict[int, dict[int, TracedStep]]):
 
     def __init__(self, *, every_step: bool) -> None:
         self._most_steps = _MOST_SPANS if every_step else _FIRST_STEPS + _LAST_STEPS
-        self._left_out: set[int] = set()
+        self._left_out, self._has_step_0 = range(0), True
         self._weight = 0
 
     def slot(self, step: int, rank: int, characters: int = _CHARACTERS_A_SPAN) -> TracedStep | None:
         """Where to put something of this size, or None if the step isn't kept."""
-        if step in self._left_out:
+        if step not in self and (step in self._left_out or not (step or self._has_step_0)):
             return None
         ranks = self.get(step)
         if ranks is None:
@@ -54,8 +55,7 @@ class TracedSteps(dict[int, dict[int, TracedStep]]):
     def _leave_one_out(self) -> None:
         numbers = sorted(self)
         middle = numbers[min(_FIRST_STEPS, (len(numbers) - 1) // 2)]
-        self.leave_out(0 if numbers[0] == 0 else middle)
-
-    def leave_out(self, step: int) -> None:
-        self._left_out.add(step)
+        if step := numbers[0] and middle:
+            self._left_out = widened(self._left_out, step)
+        self._has_step_0 = False
         self._weight -= sum(each.weight for each in self.pop(step).values())

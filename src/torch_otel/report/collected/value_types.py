@@ -62,9 +62,16 @@ def _named(*listed: str, patterns: tuple[str, ...] = ()) -> re.Pattern[str]:
     return re.compile("|".join((*exact, *patterns)))
 
 
+Type = tuple[str, Callable[[Any], Any]]
+"""What to call it, and how to read it."""
+TEXTS: Type = "a list of texts", _list_of(_text, str)
+INTEGERS: Type = "a list of integers", _list_of(_integer, int)
+NUMBERS: Type = "a list of numbers", _list_of(_number, int, float)
+
 # fmt: off
 _TYPES: tuple[tuple[str, Callable[[Any], Any], re.Pattern[str]], ...] = (
     ("an integer", _integer, _named(
+        names.RUN_STEPS, names.RUN_SHADOWED, names.CLOCK_SHIFT,
         names.RANK, names.LOCAL_RANK, names.WORLD_SIZE, names.FORMAT, names.EXIT_CODE,
         names.OOM_KILLS, names.RESTART_COUNT, names.SPANS_OMITTED, names.STEP_NUMBER,
         names.STEP_GLOBAL, names.GROUP_SIZE, names.SEQUENCE, names.SIZE, names.PEER, names.ROOT,
@@ -84,20 +91,20 @@ _TYPES: tuple[tuple[str, Callable[[Any], Any], re.Pattern[str]], ...] = (
         names.RUN_ID, names.ATTEMPT_ID, names.GROUP, names.GROUP_RANKS, names.OPERATION,
         names.DTYPE, names.RUN_CORES, names.HOST,
     )),
-    ("a list of texts", _list_of(_text, str), _named(
-        names.HISTORY_GROUP, names.RUN_GROUPS, names.RUN_CALLS, names.RUN_PLACES,
+    (*TEXTS, _named(
+        names.STEP_BLOCKS, names.RUN_GROUPS, names.RUN_CALLS, names.RUN_PLACES,
         names.RUN_INTERRUPTIONS, names.STALL_GROUPS, names.STALL_IN_FLIGHT, names.STALL_HISTORY,
         names.LAST_CALLS,
     )),
-    ("a list of integers", _list_of(_integer, int), _named(
-        names.HISTORY + "step", names.HISTORY_SEQUENCE, names.LOCAL_STAGES,
+    (*INTEGERS, _named(
+        names.RUN_SEGMENTS, names.LOCAL_STAGES,
         names.RUN_MEMORY + "step", names.TABLE_PREFIX + "ranks",
     )),
-    ("a list of numbers", _list_of(_number, int, float), _named(
-        names.HISTORY, names.RUN_MEMORY, patterns=(_TIERS + "(per_rank|capacity)",),
+    (*NUMBERS, _named(
+        names.RUN_MEMORY, patterns=(_TIERS + "(per_rank|capacity)",),
     )),
     ("a number", _number, _named(
-        names.BUS_BANDWIDTH, names.TIMEOUT, names.STALL_DURATION, names.STEP_ITEMS,
+        names.STEP_GAP, names.BUS_BANDWIDTH, names.TIMEOUT, names.STALL_DURATION, names.STEP_ITEMS,
         names.EPOCH_THROUGHPUT, names.MEMORY + "usage.", names.MEMORY + "limit.",
         names.MEMORY_FILES, names.RUN_DURATION, names.RUN_ITEMS, names.RUN_UNMEASURED,
         names.RUN_THROTTLED, names.RUN_TIME, names.RUN_TEARDOWN, names.RUN_WARM_UP,
@@ -110,14 +117,16 @@ _TYPES: tuple[tuple[str, Callable[[Any], Any], re.Pattern[str]], ...] = (
 
 
 @functools.lru_cache(maxsize=4096)
-def _type_of(name: str) -> tuple[str, Callable[[Any], Any]] | None:
+def _type_of(name: str) -> Type | None:
     return next(((said, read) for said, read, known in _TYPES if known.fullmatch(name)), None)
 
 
 def typed(name: str, value: Any) -> Any:
     """Raises `ValueError` if it can't be what the name says."""
-    if (known := _type_of(name)) is None:
-        return value
+    return as_type(known, name, value) if (known := _type_of(name)) else value
+
+
+def as_type(known: Type, name: str, value: Any) -> Any:
     try:
         return known[1](value)
     except (ValueError, KeyError, OverflowError, RecursionError):

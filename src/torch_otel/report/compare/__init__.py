@@ -88,10 +88,10 @@ def _notes(baseline: Side, candidate: Side, unit: str | None) -> list[str]:
             notes.append(
                 f"Most of the {name}'s steps were not measured in parts, so no part is compared."
             )
-        elif side.is_older:
+        elif not side.run.is_itemized:
             notes.append(
                 f"The {name} is from an older release. It can't tell checkpoints, evaluation and waiting "
-                "between steps apart, counts compilation as compute, and has no source lines or loader "
+                "apart, counts compilation as compute, and has no source lines or loader "
                 "options. Its items are estimated from traced steps."
             )
     return notes

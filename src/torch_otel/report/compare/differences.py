@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torch_otel.model import names
+from torch_otel.report import words
 from torch_otel.report.compare.side import Side
 from torch_otel.report.facts.layout import plan
 from torch_otel.report.facts.steps.loaders import Loader
@@ -30,14 +31,13 @@ _DDP_OPTIONS = (
 )
 _SAME_ITEMS = 0.02
 """Short last batches move the mean a little."""
-_MOST_TABLES = 20
 
 
 def between(baseline: Side, candidate: Side) -> list[dict[str, Any]]:
     """Only what both runs recorded, since a missing value may well be the same."""
     old, new = _settings(baseline), _settings(candidate)
     found = [name for name in old if name in new and not _same(name, old[name], new[name])]
-    for name in [name for name in found if name.startswith("torchrec.table.")][_MOST_TABLES:]:
+    for name in [name for name in found if name.startswith("torchrec.table.")][words.MANY :]:
         found.remove(name)  # the fingerprint stands for the rest
     return [{"name": name, "baseline": old[name], "candidate": new[name]} for name in found]
 
@@ -60,7 +60,7 @@ def _settings(side: Side) -> dict[str, Any]:
     found["world_size"] = run.world_size
     sizes = {"expert": 1, "context": 1} | analysis.layout.sizes
     found |= {f"layout.{name}": size for name, size in sizes.items()}
-    if not side.is_older and analysis.layout.roles:
+    if run.is_itemized and analysis.layout.roles:
         found["layout.roles"] = sorted({role.name for role in analysis.layout.roles.values()})
     if pipeline := analysis.pipeline:
         found |= {

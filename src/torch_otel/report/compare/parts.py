@@ -6,22 +6,23 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import PurePath
-from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from torch_otel.model import names
-from torch_otel.report.collected.run import Row
+from torch_otel.report import words
 from torch_otel.report.compare.side import Side
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.facts import places
 from torch_otel.report.facts.places import Place
 from torch_otel.report.facts.steps import budget, waiting
+from torch_otel.report.facts.steps.table import Table
 
 Json = dict[str, Any]
 Change = Callable[[float, float], float]
 UNSPLIT = "between_steps"
-"""Against an older run: checkpoints, evaluation and waiting between steps, as one part."""
-_MOST_LINES = 5
+"""Against a run that isn't itemized: all waiting, checkpoints and evaluation, as one part."""
 _STRING = re.compile(r"""\b[rbf]{1,2}(?=["'])|(["']).*?\1""")
 
 
@@ -29,31 +30,26 @@ def of_budget(baseline: Side, candidate: Side, change: Change) -> dict[str, Json
     """Each part's seconds a step. The changes add up to the whole. None is a part that can't be told."""
     found: dict[str, Json | None] = dict.fromkeys(budget.PARTS)
     if baseline.steady and candidate.steady:
-        split = _coarse if baseline.is_older or candidate.is_older else _fine
-        old, new = split(baseline), split(candidate)
+        is_itemized = baseline.run.is_itemized and candidate.run.is_itemized
+        old, new = (
+            _parts(side, side.steady, itemized=is_itemized)
+            for side in (baseline, candidate)
+            if side.steady
+        )
         found |= {part: _entry(old[part], new[part], change) for part in old}
     return found
 
 
 def main(parts: dict[str, Json | None], direction: int, slower: Side) -> str | None:
     """The part that grew most, or for a `direction` of -1 shrank most."""
-    known = {part: each for part, each in parts.items() if each}
-    if not (known and direction):
-        return None
-    first, second, *_ = sorted(known, key=lambda part: -direction * known[part]["change"])
-    if first != UNSPLIT:
+    known = {part: each["change"] * direction for part, each in parts.items() if each}
+    first = max(known, key=known.__getitem__, default=None) if direction else None
+    if first != UNSPLIT or not (unsplit := parts[UNSPLIT]):
         return first
-    if slower.is_older:
-        return None
     # It is one of these if the others in it are too small to be, even had they been 0 before.
-    own = _fine(slower)
-    largest = max(("checkpoint", "evaluation"), key=own.__getitem__)
-    quicker, slow = sorted(known[UNSPLIT][side] for side in ("baseline", "candidate"))
-    at_least = (own[largest] - quicker) / (slow - quicker or 1) * abs(known[UNSPLIT]["change"])
-    return (
-        largest
-        if at_least > max(abs(known[UNSPLIT]["change"]) / 2, direction * known[second]["change"])
-        else None
+    quicker, slow = sorted(unsplit[side] for side in ("baseline", "candidate"))
+    return next(
+        (p for p in names.INTERRUPTIONS if _seconds_in(slower, p) > (quicker + slow) / 2), None
     )
 
 
@@ -95,48 +91,24 @@ def of_lines(baseline: Side, candidate: Side, change: Change, total: float) -> l
             if entry["change"] / grew >= thresholds.PLACE_SHARE:
                 place = (new.get(key) or old[key])[0]
                 found.append({"where": place._asdict(), "activity": activity, **entry})
-    return sorted(found, key=lambda each: -abs(each["change"]))[:_MOST_LINES]
+    return sorted(found, key=lambda each: -abs(each["change"]))[: words.FEW]
 
 
 def _entry(old: float, new: float, change: Change) -> Json:
     return {"baseline": old, "candidate": new, "change": change(old, new)}
 
 
-def _mean(side: Side, seconds: Callable[[Row], float]) -> float:
-    return fmean(fmean(map(seconds, rows.values())) for rows in side.steady.values())
-
-
-def _own(side: Side) -> dict[str, float]:
-    found = dict.fromkeys(("compute", "data", "gc", "other"), 0.0)
-    for name in names.OWN_TIME:
-        found["compute" if name in names.COMPUTE else name] += _seconds_in(side, name)
-    return found
+def _parts(side: Side, table: Table, *, itemized: bool) -> dict[str, float]:
+    parts = {p: s / table.steps for p, s in budget.of_steps(side.analysis, table).items()}
+    if itemized:
+        return parts | {"paused": 0.0}  # it is no part of a step's time
+    own = {part: parts[part] for part in ("compute", "data", "gc", "other")}
+    own["compute"] += parts["compilation"]
+    return own | {UNSPLIT: side.pace.seconds - sum(own.values())}
 
 
 def _seconds_in(side: Side, activity: str) -> float:
-    return _mean(side, lambda row: row.seconds_in(activity))
-
-
-def _fine(side: Side) -> dict[str, float]:
-    """As the report's budget has them."""
-    found = dict.fromkeys(budget.PARTS, 0.0) | _own(side)
-    found |= {name: _seconds_in(side, name) for name in names.INTERRUPTIONS}
-    preparing = _mean(side, lambda row: row.preparing)
-    found["compute"] += preparing
-    found["other"] -= preparing
-    waited = _seconds_in(side, "waiting")
-    for part, share in side.analysis.waits_in(side.steady).shares({}).items():
-        found[part] += waited * share
-    return found
-
-
-def _coarse(side: Side) -> dict[str, float]:
-    """From only what the first release recorded."""
-    found = _own(side)
-    found["compute"] += _seconds_in(side, "compilation")
-    least = fmean(min(row.exposed for row in rows.values()) for rows in side.steady.values())
-    found |= {"communication": least, "waiting": _mean(side, lambda row: row.exposed) - least}
-    return found | {UNSPLIT: side.pace.seconds - sum(found.values())}
+    return float(np.nanmean(side.steady.mean(activity))) if side.steady else 0.0
 
 
 def _waits(side: Side) -> dict[tuple[str | None, str], float]:
@@ -152,12 +124,12 @@ def _waits(side: Side) -> dict[tuple[str | None, str], float]:
 def _by_line(side: Side, activity: str) -> dict[tuple[str, str, object], tuple[Place, float]]:
     """The mean rank's seconds a step. A line is known by its code, since edits move its number."""
     found: dict[tuple[str, str, object], tuple[Place, float]] = {}
-    for rank in side.run.ranks:
+    assert side.steady is not None
+    for rank, mean in zip(side.steady.ranks, side.steady.mean(activity).tolist(), strict=True):
         shares = places.shares(side.run, rank, places.sampled_as(activity))
-        rows = [rows[rank] for rows in side.steady.values() if rank in rows]
-        if not (rows and sum(shares.values())):
+        if np.isnan(mean) or not sum(shares.values()):
             continue
-        seconds = fmean(row.seconds_in(activity) for row in rows) / len(side.run.ranks)
+        seconds = mean / len(side.run.ranks)
         # Only the costliest lines are listed, and they must not be given the others' time.
         whole = max(sum(shares.values()), seconds * len(side.run.ranks) / side.pace.seconds / 2)
         for place, share in shares.items():

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch_otel.report.detectors.bottleneck import Bottleneck
 from torch_otel.report.detectors.bottlenecks import (
     checkpoints,
     communication,
+    cores,
     evaluation,
     garbage_collection,
     host_bound,
     imbalance,
     memory_growth,
     other_work,
-    oversubscription,
     pipeline_bubble,
     recompilation,
     redundant_sync,
@@ -33,7 +35,7 @@ from torch_otel.report.detectors.failures import (
     vanished,
 )
 from torch_otel.report.detectors.finding import Finding
-from torch_otel.report.detectors.stragglers import finding_them
+from torch_otel.report.detectors.stragglers import blame
 from torch_otel.report.facts import Analysis
 
 Rule = Callable[[Analysis], list[Finding]]
@@ -47,7 +49,7 @@ WHY_IT_STOPPED: tuple[tuple[Rule, ...], ...] = (
 )
 """Causes come before their consequences. Only the first line that finds anything is reported."""
 
-WHY_IT_IS_SLOW: tuple[Rule, ...] = (finding_them.find,)
+WHY_IT_IS_SLOW: tuple[Rule, ...] = (blame.find,)
 """All of these are reported."""
 
 BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
@@ -63,25 +65,32 @@ BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
     pipeline_bubble.find,
     imbalance.find,
     host_bound.find,
-    oversubscription.find,
+    cores.find_oversubscription,
+    cores.find_contention,
     slowdown.find,
     memory_growth.find,
     other_work.find,
 )
 """What slows the whole job. Each is given the stragglers, so that it doesn't count their delay again."""
 
-_SYMPTOMS = {"oversubscription": ("communication", "imbalance", "input", "other", "slowdown")}
-"""By cause, the others that it looks like. Their advice would be wrong, so they aren't listed with it."""
+_SYMPTOMS = ("communication", "imbalance", "input", "other", "slowdown")
+"""What waiting for a core looks like. Their advice would be wrong, so they aren't listed with it."""
 
 
 def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]:
-    """The costliest comes first."""
+    """The costliest comes first. One that gives no spells holds for all the steps."""
     slow = [rank for each in findings if each.kind == "straggler" for rank in each.ranks]
     found = [each for rule in BOTTLENECKS for each in rule(analysis, slow)]
-    symptoms = {cause for each in found for cause in _SYMPTOMS.get(each.cause, ())}
-    return sorted(
-        (each for each in found if each.cause not in symptoms), key=lambda each: -each.share
-    )
+    # A neighbour can at most double a loss, while spare threads spin and slow everything.
+    reach = {"oversubscription": math.inf, "cpu_contention": 2}
+    explained = max((reach[e.cause] * e.share for e in found if e.cause in reach), default=0)
+    table = analysis.every_step
+    throughout = [[int(table.first[0]), int(table.last[-1])]] if len(table) else []
+    return [
+        replace(each, id=each.cause, spells=each.spells or throughout)
+        for each in sorted(found, key=lambda each: -each.share)
+        if each.cause not in _SYMPTOMS or each.share > explained
+    ]
 
 
 def diagnose(analysis: Analysis) -> list[Finding]:
@@ -90,5 +99,11 @@ def diagnose(analysis: Analysis) -> list[Finding]:
 
 
 def why_it_stopped(analysis: Analysis) -> list[Finding]:
+    if analysis.run.window.stop < analysis.steps:
+        return []
     lines = ([each for rule in rules for each in rule(analysis)] for rules in WHY_IT_STOPPED)
-    return patterns.explain(analysis, next(filter(None, lines), []))
+    return [
+        replace(each, id=f"{each.kind}-{step}" + f"-{place}" * bool(place), spells=[[step, step]])
+        for place, each in enumerate(patterns.explain(analysis, next(filter(None, lines), [])))
+        for step in [analysis.steps if each.step is None else each.step]
+    ]

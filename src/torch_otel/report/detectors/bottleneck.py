@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from torch_otel.model.public import public
-from torch_otel.report import words
+from torch_otel.report import arrays, words
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.facts import Analysis, places
 from torch_otel.report.facts.places import Place
@@ -29,6 +31,26 @@ class Bottleneck:
     evidence: list[str]
     advice: str
     where: Place | None = None
+    id: str = ""
+    """It stays the same as the run grows."""
+    spells: Sequence[Sequence[int]] = ()
+    """The first and last step of each range in which it held."""
+    active: bool = True
+    """Whether it still held at the last step."""
+
+
+def from_saving(
+    cause: str, saving: Saving, summary: str, evidence: list[str], advice: str, where: Place | None
+) -> Bottleneck:
+    """It holds in the rows that lose half of its mean share or more, and between them while they recur."""
+    table = saving.table
+    held = table.where(saving.by_row >= saving.share / 2 * table.pace)
+    usual_gap = np.median(held.first[1:] - held.last[:-1]) if len(held) > 1 else 1
+    patience = int(max(thresholds.RECURRING * usual_gap, thresholds.FEW_STEPS, table.steps / 100))
+    spells = arrays.runs(held.first, held.last, patience).tolist()
+    is_active = bool(spells and table.last[-1] - spells[-1][1] <= patience)
+    share, ranks = saving.share, saving.ranks
+    return Bottleneck(cause, share, ranks, summary, evidence, advice, where, "", spells, is_active)
 
 
 def is_worth_fixing(saving: Saving, least_times: int = thresholds.RECURRING) -> bool:
@@ -36,8 +58,8 @@ def is_worth_fixing(saving: Saving, least_times: int = thresholds.RECURRING) -> 
     if saving.steps < thresholds.LEAST_STEPS or saving.share < thresholds.BOTTLENECK_SHARE:
         return False
     # One long pause on a busy host is no habit, however small the other steps' part is.
-    usual = sorted(saving.by_step.values())[: len(saving.by_step) - least_times + 1]
-    if len(saving.by_step) < least_times or sum(usual) * least_times < saving.seconds / 2:
+    freaks = np.sort(saving.peaks)[::-1][: least_times - 1].sum()
+    if saving.times < least_times or (saving.seconds - freaks) * least_times < saving.seconds / 2:
         return False
     return saving.seconds >= min(thresholds.LATE_S * saving.steps, thresholds.NOTICEABLE_RUN_S)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,12 @@ class Finding:
     """By rank."""
     same_stack: dict[str, list[int]] = field(default_factory=dict)
     """For each of `stacks`, the ranks at fault that have it."""
+    id: str = ""
+    """It stays the same as the run grows."""
+    spells: Sequence[Sequence[int]] = ()
+    """The first and last step of each range in which it held."""
+    active: bool = True
+    """Whether it still held at the last step."""
 
 
 def who(run: Run, ranks: Collection[int]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ def of(loaded: Loaded) -> list[Restart]:
             else max(ended_at + analysis.steps - resumed_at, 0)
         )
         seconds = max(between - budget.seconds_in_steps(run), 0.0)
-        findings = detectors.why_it_stopped(analysis)
+        findings = [replace(each, active=False) for each in detectors.why_it_stopped(analysis)]
         found.append(
             Restart(run.attempt_id, analysis.steps, findings, seconds, repeated, run.was_signalled)
         )

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Iterator
+
+import numpy as np
 
 from torch_otel.model import names
-from torch_otel.report import words
+from torch_otel.report import arrays, words
+from torch_otel.report.collected.run import EVERY_STEP
 from torch_otel.report.detectors import thresholds
+from torch_otel.report.detectors.bottleneck import at
 from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps import coverage
+from torch_otel.report.facts.stops import stacks
 from torch_otel.report.facts.stops.endings import standing_stalls, without_exit
 from torch_otel.report.sources.attempts import Loaded
 
@@ -24,7 +30,13 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     run = loaded.run
     if failed := _device_error(analysis):
         return f"{_ended(loaded)}{failed}"
-    if run.was_signalled:
+    if (
+        run.window != EVERY_STEP
+        and len(table := analysis.table) >= thresholds.LEAST_STEPS
+        and not (run.missing_ranks or _missing_steps(analysis))
+    ):
+        return f"No rank is at fault {words.spells([[table.first[0], table.last[-1]]])}."
+    if run.was_signalled and not _missing_steps(analysis):
         return (
             "A signal from outside, such as a preemption or Ctrl-C, stopped the job "
             f"after {analysis.steps} steps. No rank is at fault."
@@ -40,15 +52,10 @@ def without_findings(analysis: Analysis, loaded: Loaded) -> str:
         return f"{_ended(loaded)}No rank is at fault in the {analysis.steps} steps exported."
     if lacking := _missing_steps(analysis):
         return f"No rank is at fault in the steps that were seen. {lacking}"
-    if run.is_trimmed:
-        running = f" {STILL_RUNNING}" if without_exit(run) else ""
-        return f"No rank is at fault in the last {len(analysis.by_step)} steps.{running}"
     if without_exit(run):
         return f"No rank is at fault in the {analysis.steps} steps exported so far. {STILL_RUNNING}"
-    measured = [
-        len(rows) >= thresholds.LEAST_STEPS_FOR_ALL_CLEAR for rows in analysis.rows.values()
-    ]
-    if run.world_size > 1 and sum(measured) < 2:
+    measured = analysis.table.weights @ (analysis.table["own"] >= 0) >= thresholds.LEAST_STEPS
+    if run.world_size > 1 and measured.sum() < 2:
         return "No hang, mismatch or failure. Too few steps were measured to look for a straggler."
     if analysis.layout.stages and not analysis.sound_replay:
         return "No hang, mismatch or failure, and no slow replica. The stages can't be compared without a sound replay."
@@ -67,17 +74,26 @@ def _device_error(analysis: Analysis) -> str | None:
 
 
 def _missing_steps(analysis: Analysis) -> str | None:
-    """Files rotate, and a disk or a collector may be away for longer than our queues last."""
-    run = analysis.run
-    for number, rank in () if run.is_trimmed else sorted(run.ranks.items()):
-        seen = sorted(rank.rows)
-        gaps = [(a + 1, b - 1) for a, b in itertools.pairwise(seen) if b - a > 1]
-        count = sum(last - first + 1 for first, last in gaps)
-        have_no_row = sum(rank.unmeasured.values()) + rank.summary.get(names.RUN_SHADOWED, 0)
-        if rank.rows and count > have_no_row:
-            between = f"between steps {gaps[0][0]} and {gaps[-1][1]}"
-            return f"Rank {number} lacks {words.count(count, 'step')}, {between}."
-    return None
+    """A disk or a collector may be away for longer than our queues last."""
+    found, lacking = coverage.of(analysis)
+    if not lacking:
+        return None
+    count = words.count(sum(last - first + 1 for first, last in found.missing), "step")
+    between = f"between steps {found.missing[0][0]} and {found.missing[-1][1]}"
+    who = f"{words.sentence(words.rank_list(lacking))} lack{'s' * (len(lacking) == 1)}"
+    return f"{who} {count}, {between}, and those were not examined."
+
+
+def _idle(analysis: Analysis) -> Iterator[str]:
+    standing = standing_stalls(analysis.run)
+    if idle := {n: stall.span for n, stall in standing.items() if stall.reason == names.IDLE}:
+        span = idle[min(idle)]
+        where = at(stacks.place_of(str(span.attributes.get(names.STACK, ""))))
+        why = "after its training loop" if analysis.steps else "as a server is between requests"
+        yield f"{words.sentence(words.rank_list(idle))} had been idle for {words.seconds(span.seconds)}{where}, {why}."
+    table = analysis.every_step
+    if paused := np.nansum(table.weights * arrays.most(table["paused"])):
+        yield f"The job was suspended or idle for {words.seconds(paused)}, which counts as paused."
 
 
 def _unmeasured(analysis: Analysis) -> str | None:
@@ -97,13 +113,22 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
         if analysis.steps:
             lines.append("The budget counts waiting for a rank with no data as communication.")
     lines += filter(None, [_device_error(analysis), _missing_steps(analysis)])
+    lines += _idle(analysis)
+    if summarized := coverage.of(analysis)[0].summarized:
+        lines.append(
+            f"{summarized} earlier steps were judged from roll-ups, which blur a spell's ends."
+        )
+    if run.cut:
+        lines.append(
+            f"A limit on attributes' length cut {', '.join(sorted(run.cut))}. Raise it for the rest."
+        )
     standing = standing_stalls(run)
-    if resumed := {n: r.stall for n, r in run.ranks.items() if r.stall and n not in standing}:
-        reasons = {stall.span.attributes.get(names.STALL_REASON) for stall in resumed.values()}
-        named = ", ".join(sorted(str(reason) for reason in reasons if reason))
+    went_on = {n: r.stall for n, r in run.ranks.items() if r.stall and n not in standing}
+    if resumed := {n: stall for n, stall in went_on.items() if stall.reason != names.IDLE}:
+        named = ", ".join(sorted({stall.reason for stall in resumed.values() if stall.reason}))
         why = f" ({named})" if named else ""
         lines.append(f"{words.sentence(words.rank_list(resumed))} stalled{why} and then went on.")
-    counted = any(rank.items or (rank.totals and rank.totals.items) for rank in run.ranks.values())
+    counted = any(rank.totals and rank.totals.items for rank in run.ranks.values())
     if analysis.steps and not counted:
         lines.append("For throughput with no DataLoader, call torch_otel.add_items() in each step.")
     if any(names.RUN_LOADER + "packed" in rank.summary for rank in run.ranks.values()):
@@ -127,6 +152,8 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
         lines.append(
             f"The replay of a step is {replay.error:+.0%} off the real one, so it puts no price on any delay."
         )
+    if stale := [n for n, r in run.ranks.items() if r.call_totals and not r.has_counted_every_call]:
+        lines.append(f"The counts of calls on {words.rank_list(stale)} lack the last steps'.")
     if omitted := sum(rank.spans_omitted for rank in run.ranks.values() if not rank.call_totals):
         lines.append(f"{omitted} spans were left out, so the collectives' counts are too low.")
     if loaded.others:

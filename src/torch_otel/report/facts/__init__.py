@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from statistics import median
 
+import numpy as np
+
+from torch_otel.model import names
 from torch_otel.model.outline import Outline
-from torch_otel.report.collected.run import Row, Run
+from torch_otel.report import arrays
+from torch_otel.report.collected.run import Run
 from torch_otel.report.collected.timelines import Bar
 from torch_otel.report.collected.traced_steps import TracedStep
 from torch_otel.report.facts.layout.grouping import Layout
@@ -15,6 +20,7 @@ from torch_otel.report.facts.replay import outlines, pipeline
 from torch_otel.report.facts.replay.graph import Graph, Stretch
 from torch_otel.report.facts.replay.what_if import Replay, Step
 from torch_otel.report.facts.steps import alignment, waiting
+from torch_otel.report.facts.steps.table import Table
 
 _MOST_REPLAYED_STEPS = 20
 _MOST_REPLAYED_CALLS = 100_000
@@ -30,51 +36,48 @@ class Analysis:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._numberings = alignment.line_up({n: rank.rows for n, rank in run.ranks.items()})
+        self.numberings = alignment.line_up({n: rank.steps for n, rank in run.ranks.items()})
         self._replays: dict[frozenset[int], Replay] = {}
 
     @cached_property
-    def rows(self) -> dict[int, dict[int, Row]]:
-        """By rank and step, the rows that can be compared between ranks."""
-        return {n: self._numberings[n].comparable(rank.rows) for n, rank in self.run.ranks.items()}
+    def every_step(self) -> Table:
+        """With the steps that were not measured in parts."""
+        ranks = self.run.ranks
+        return Table.of(sorted(ranks), lambda n: self.numberings[n].renumbered(ranks[n].steps))
 
     @cached_property
-    def by_step(self) -> dict[int, dict[int, Row]]:
-        """The same rows by step and rank, in the order of the steps."""
-        found: dict[int, dict[int, Row]] = {}
-        for rank, rows in self.rows.items():
-            for step, row in rows.items():
-                found.setdefault(step, {})[rank] = row
-        return dict(sorted(found.items()))
-
-    @cached_property
-    def covered(self) -> float:
-        """The seconds of the run that those rows cover."""
-        return sum(median(row.period for row in rows.values()) for rows in self.by_step.values())
+    def table(self) -> Table:
+        """The steps that can be compared between ranks."""
+        return self.every_step.only(self.run.ranks)
 
     @cached_property
     def waits(self) -> waiting.Waits:
-        return self.waits_in(self.by_step)
+        return self.waits_in(self.table)
 
-    def waits_in(self, by_step: dict[int, dict[int, Row]]) -> waiting.Waits:
-        return waiting.split(by_step, self.layout, list(self.outlines.values()))
+    def waits_in(self, table: Table) -> waiting.Waits:
+        return waiting.split(table, self.layout, list(self.outlines.values()))
 
     @cached_property
-    def durations(self) -> dict[int, dict[int, float]]:
-        """By rank and step, the seconds of each step that has a row or was traced."""
+    def step_counts(self) -> dict[int, int]:
+        """By rank, how many of the job's steps it is known to have taken."""
         return {
-            number: {
-                step: seconds
-                for own, seconds in rank.durations.items()
-                if (step := self._numberings[number].shared(own)) is not None
-            }
+            number: count and int(self.numberings[number].nearest(np.array([count - 1]))[0]) + 1
             for number, rank in self.run.ranks.items()
+            for count in [rank.step_count]
         }
 
-    @cached_property
+    @property
     def steps(self) -> int:
-        """How many steps the job is known to have taken."""
-        return 1 + max((max(steps, default=-1) for steps in self.durations.values()), default=-1)
+        return max(self.step_counts.values(), default=0)
+
+    @cached_property
+    def segments(self) -> list[range]:
+        """The stretches of steps that each train one model, with no idle time in them."""
+        number = max(self.step_counts, key=self.step_counts.__getitem__, default=None)
+        own = () if number is None else self.run.ranks[number].summary.get(names.RUN_SEGMENTS, ())
+        firsts = {self.step_number(number or 0, step) for step in own}
+        bounds = sorted({0, self.steps, *(step for step in firsts if step < self.steps)})
+        return [range(*pair) for pair in pairwise(bounds)]
 
     @cached_property
     def timelines(self) -> dict[int, list[Bar]]:
@@ -82,7 +85,7 @@ class Analysis:
         by_step: dict[int, list[Bar]] = {}
         for own, bars in self.run.timelines.items():
             for bar in bars:
-                if (step := self._numberings[bar.rank].shared(own)) is not None:
+                if (step := self.numberings[bar.rank].shared(own)) is not None:
                     by_step.setdefault(step, []).append(bar)
         return by_step
 
@@ -90,9 +93,7 @@ class Analysis:
     def layout(self) -> Layout:
         sample = dict(next(iter(self.outlines.values()), {}))
         for step in sorted(self._traced, reverse=True):  # for ranks that no whole step covers
-            for rank in self._traced[step].keys() - sample.keys():
-                if found := outlines.of(self._traced[step][rank], self.rows[rank].get(step)):
-                    sample[rank] = found
+            sample |= self._outlines_of(step, self._traced[step].keys() - sample.keys())
         return Layout(self.run, sample)
 
     @cached_property
@@ -119,36 +120,37 @@ class Analysis:
     @cached_property
     def steady_share(self) -> float:
         """How much of the run's wall time is ordinary steps: not warm-up, nor any interruption."""
-        rows = max(self.rows.values(), key=len, default={})
-        ordinary = {step: row.period - row.interrupted for step, row in rows.items()}
-        if 0 in ordinary:
-            ordinary[0] = min(ordinary[0], median(ordinary.values()))
-        return sum(ordinary.values()) / (sum(row.period for row in rows.values()) or 1.0)
+        table = self.table
+        ordinary = arrays.median(table["period"] + table["paused"] - table["interrupted"])
+        if len(table) and table.last[0] == 0:
+            ordinary[0] = min(ordinary[0], np.median(ordinary))
+        return float(table.weights @ ordinary) / (table.seconds or 1.0)
 
     @cached_property
     def _traced(self) -> dict[int, dict[int, TracedStep]]:
         by_step: dict[int, dict[int, TracedStep]] = {}
         for own, by_rank in self.run.traced_steps.items():
             for rank, traced in by_rank.items():
-                if traced.end and (step := self._numberings[rank].shared(own)) is not None:
+                if traced.end and (step := self.numberings[rank].shared(own)) is not None:
                     by_step.setdefault(step, {})[rank] = traced
         return by_step
 
     @cached_property
     def outlines(self) -> dict[int, dict[int, Outline]]:
         """By step and rank, for the ordinary steps that every rank traced and measured."""
-        ranks, rows, found = self.run.ranks.keys(), self.rows, dict[int, dict[int, Outline]]()
+        ranks, table, found = self.run.ranks.keys(), self.table, dict[int, dict[int, Outline]]()
         if len(ranks) < 2 or self.run.missing_ranks:
             return found
         periods = {
-            step: median(rows[rank][step].period for rank in ranks)
+            step: median(table.at(step, "period").values())
             for step, traced in self._traced.items()
-            if step and all(rank in traced and _is_ordinary(rows[rank].get(step)) for rank in ranks)
+            if step
+            and ranks <= traced.keys()
+            and table.at(step, "interrupted") == dict.fromkeys(ranks, 0)
         }
         longest, calls = 2 * median(periods.values() or [0]), 0
         for step in sorted((step for step in periods if periods[step] <= longest), reverse=True):
-            made = {rank: outlines.of(self._traced[step][rank], rows[rank][step]) for rank in ranks}
-            whole = {rank: each for rank, each in made.items() if each}
+            whole = self._outlines_of(step, ranks)
             if len(whole) == len(ranks) and any(each.calls for each in whole.values()):
                 found[step] = whole
                 calls += sum(len(each.calls) for each in whole.values())
@@ -156,16 +158,23 @@ class Analysis:
                 break
         return found
 
+    def _outlines_of(self, step: int, ranks: Collection[int]) -> dict[int, Outline]:
+        phases = [self.table.at(step, phase) for phase in names.PHASES if ranks]
+        made = (
+            (rank, outlines.of(self._traced[step][rank], sum(each.get(rank, 0) for each in phases)))
+            for rank in ranks
+        )
+        return {rank: each for rank, each in made if each}
+
     @cached_property
     def _graphs(self) -> dict[int, Step]:
         graphs = (self._graph(step, by_rank) for step, by_rank in self.outlines.items())
         return {step.number: step for step in graphs if step}
 
     def _graph(self, step: int, by_rank: dict[int, Outline]) -> Step | None:
-        rows = {rank: self.rows[rank][step] for rank in by_rank}
-        actual = median(row.period for row in rows.values())
+        actual = median(self.table.at(step, "period").values())
         try:
-            graph = Graph(by_rank, {rank: sum(row.own) for rank, row in rows.items()}, actual)
+            graph = Graph(by_rank, self.table.at(step, "own"), actual)
         except ValueError:  # its calls don't match up
             return None
         return Step(step, graph, actual, seconds) if (seconds := graph.run()) > 0 else None
@@ -173,18 +182,12 @@ class Analysis:
     def critical_paths(self) -> Iterator[tuple[dict[int, TracedStep], list[Stretch]]]:
         """For each step that every rank traced and that replays soundly: its lanes, and its path."""
         for step, traced in sorted(self._traced.items()):
-            rows = self.by_step.get(step, {})
-            made = {rank: outlines.of(traced[rank], rows[rank]) for rank in traced if rank in rows}
-            whole = {rank: each for rank, each in made.items() if each}
+            whole = self._outlines_of(step, traced.keys() & self.table.at(step, "own"))
             replayed = self._graph(step, whole) if len(whole) == self.run.world_size else None
             if replayed and Replay([replayed], self.layout).is_sound:
                 yield traced, replayed.graph.critical_stretches()
 
     def step_number(self, rank: int, own: int) -> int:
         """What to call a rank's step in a finding. One that no peer shares keeps its number."""
-        shared = self._numberings[rank].shared(own)
+        shared = self.numberings[rank].shared(own)
         return own if shared is None else shared
-
-
-def _is_ordinary(row: Row | None) -> bool:
-    return row is not None and not row.interrupted

@@ -8,9 +8,9 @@ from statistics import fmean, median
 from typing import Any
 
 from torch_otel.model import limits
+from torch_otel.report.arrays import percentiles
 from torch_otel.report.collected.run import Calls, Run
 from torch_otel.report.facts import Analysis
-from torch_otel.report.facts.percentiles import percentiles
 from torch_otel.report.facts.replay import what_if
 
 Key = tuple[str, str, str, int]
@@ -19,7 +19,7 @@ _OF_THE_TYPICAL_RANK = ("waiting", "transfer", "bus_bandwidth")
 
 
 def summarize(analysis: Analysis) -> list[dict[str, Any]]:
-    """Counts, sizes and durations cover every call, except in older folders. The rest are from traces."""
+    """Counts, sizes and durations are from each rank's totals, if it has any. The rest are from traces."""
     run, splits = analysis.run, _splits(analysis.run)
     rows = {key: _from_spans(key, calls, splits.get(key)) for key, calls in run.calls.items()}
     seconds = {key: sum(calls.durations) for key, calls in run.calls.items()}
@@ -31,6 +31,7 @@ def summarize(analysis: Analysis) -> list[dict[str, Any]]:
             key = str(total["operation"]), str(total["group"]), str(total["origin"]), number
             row = rows.get(key) or _from_spans(key, Calls(count=1), None)
             rows[key], seconds[key] = row | _from_totals(total), float(total.get("seconds") or 0)
+            rows[key]["every_call"] = rank.has_counted_every_call
             if rank.spans_omitted:  # the spans that were kept are the longest, and no fair sample
                 transfer = transfers.get(key[:3]) if total.get("timed") else None
                 waiting = (
@@ -136,5 +137,4 @@ def _from_totals(total: dict[str, Any]) -> dict[str, Any]:
         "duration": {
             p: None if total.get(p) is None else float(total[p]) for p in ("p50", "p95", "p99")
         },
-        "every_call": True,
     }

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import median
 from typing import NamedTuple
 
 from torch_otel.model import names
-from torch_otel.report import words
+from torch_otel.report import arrays, words
 from torch_otel.report.collected.timelines import Bar
 from torch_otel.report.facts import Analysis
 
@@ -139,26 +138,24 @@ def _draw_lane(chart: Chart, bars: list[Bar], top: int, zero: int, scale: float)
             labelled_to[upper] = x + room
 
 
-def step_times(analysis: Analysis, at_fault: set[int]) -> Chart | None:
+def step_times(
+    analysis: Analysis, at_fault: set[int], spells: Sequence[tuple[str, int, int]]
+) -> Chart | None:
     """The step, the own time of the ranks at fault, and that of the others."""
-    series: dict[str, dict[int, list[float]]] = {
-        kind: defaultdict(list) for kind in ("others", "step", "culprit")
-    }
-    for number, durations in analysis.durations.items():
-        for step, seconds in durations.items():
-            series["step"][step].append(seconds)
-        for step, row in analysis.rows[number].items() if at_fault else ():
-            series["culprit" if number in at_fault else "others"][step].append(sum(row.own))
-    return over_the_run(
-        {
-            kind: {step: median(each) for step, each in steps.items()}
-            for kind, steps in series.items()
-        }
-    )
+    every, series = analysis.every_step, {}
+    for kind, table in (
+        ("others", analysis.table.without(at_fault)),
+        ("culprit", analysis.table.only(at_fault)),
+    ):
+        if at_fault:
+            series[kind] = table.evened(arrays.median(table["own"]))
+    return over_the_run({"step": every.evened(arrays.median(every["duration"])), **series}, spells)
 
 
-def over_the_run(series: dict[str, dict[int, float]]) -> Chart | None:
-    """A line for each CSS class, from its seconds by step."""
+def over_the_run(
+    series: dict[str, dict[int, float]], spells: Sequence[tuple[str, int, int]] = ()
+) -> Chart | None:
+    """A line for each CSS class, from its seconds by step. Each spell has a name, a first step and a last."""
     lines = {kind: _thinned(by_step) for kind, by_step in series.items() if len(by_step) > 1}
     if not lines:
         return None
@@ -189,6 +186,12 @@ def over_the_run(series: dict[str, dict[int, float]]) -> Chart | None:
     chart.labels += [
         Label(x(step), height - 6, f"step {step:.0f}", "axis middle") for step in steps
     ]
+    for name, begins, ends in spells:
+        left, right = (x(min(max(step, first), last)) for step in (begins, ends))
+        hint = f"{name}, from step {begins} to step {ends}"
+        chart.boxes.append(
+            Box("culprit spell", left, 8, max(right - left, 3), floor - 8, hint, 0.15)
+        )
     for kind, line in lines.items():
         chart.lines[kind] = [(x(step), y(value)) for step, value in line]
     return chart

@@ -18,7 +18,6 @@ from torch_otel.report.present.tables import Table
 _WIDEST_FOR_NO_CHANGE = 0.1
 _SIDES = ("baseline", "candidate")
 _VISIBLE = 0.001
-_MOST_GROUPS = 5
 
 
 def summarize(baseline: Side, candidate: Side) -> Json:
@@ -111,7 +110,7 @@ def _tables(found: Json) -> list[Table]:
     parts = sorted(_visible_parts(found).items(), key=lambda item: -abs(item[1]["change"]))
     groups = [
         (f"{each['operation']}, {(each['role'] or 'unknown').replace('_', ' ')} group", each)
-        for each in (found["groups"] or ())[:_MOST_GROUPS]
+        for each in (found["groups"] or ())[: words.FEW]
     ]
     lines = [(prose.line_of_code(_short(each["where"])), each) for each in found["lines"] or ()]
     differences = [

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from torch_otel.report import words
 from torch_otel.report.facts import Analysis
-from torch_otel.report.facts.steps import spread
+from torch_otel.report.facts.steps import lateness
 from torch_otel.report.present.charts import LEFT, WIDTH, Box, Chart, Label
 
 _MOST_NUMBERED = 64
@@ -21,7 +21,7 @@ def draw(analysis: Analysis, at_fault: set[int], heavy: Collection[int] = ()) ->
         return None
     numbered = analysis.run.world_size <= _MOST_NUMBERED
     width, height, gap = (44, 30, 14) if numbered else (13, 13, 7)
-    chart, standings, y = Chart("The job's ranks", 0), spread.by_rank(analysis), 0
+    chart, standings, y = Chart("The job's ranks", 0), lateness.standings(analysis), 0
     for stage, clusters in _bands(analysis):
         x = LEFT
         if stage is not None:
@@ -66,7 +66,7 @@ def _bands(analysis: Analysis) -> list[tuple[int | None, list[list[int]]]]:
 
 
 def _look(
-    analysis: Analysis, rank: int, standing: spread.Standing | None
+    analysis: Analysis, rank: int, standing: lateness.Standing | None
 ) -> tuple[str, float, str]:
     host = analysis.run.ranks[rank].host if rank in analysis.run.ranks else None
     name = f"rank {rank}" + (f" on {host}" if host else "")

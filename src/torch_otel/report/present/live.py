@@ -5,17 +5,16 @@ from __future__ import annotations
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median
 
 from rich.cells import set_cell_size
 from rich.text import Text
 
+from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.collected import recent
 from torch_otel.report.detectors import verdict
 from torch_otel.report.detectors.stragglers import outliers
 from torch_otel.report.facts import Analysis
-from torch_otel.report.facts.steps import spread, throughput
+from torch_otel.report.facts.steps import lateness, throughput
 from torch_otel.report.facts.stops import endings
 from torch_otel.report.present import blocks, prose, summary
 from torch_otel.report.present.blocks import text
@@ -27,6 +26,7 @@ _STATES = {
     "+": ("slow lately", "yellow"),
     "?": ("no data", "magenta"),
     "w": ("stalled", "yellow"),
+    "i": ("idle", "dim"),
     "-": ("ended", "dim"),
     ".": ("running", "green"),
 }
@@ -34,24 +34,18 @@ _STATES = {
 _CELLS_A_ROW, _MOST_ROWS = 64, 4
 _RECENT_S, _RECENT_STEPS = 10.0, 10
 _QUIET_S, _QUIET_STEPS = 10.0, 3
-_MOST_PARTS = 5
-_MOST_VERDICT_LINES = 4
 
 
 class View:
     """The job as of one read."""
 
     def __init__(self, loaded: Loaded) -> None:
-        """It trims the run to its recent steps."""
-        run, dropped = loaded.run, recent.trim(loaded.run)
-        analysis = Analysis(run)
-        for part, seconds in analysis.waits_in(dropped).seconds.items():
-            run.earlier_waits[part] += seconds
+        run, analysis = loaded.run, Analysis(loaded.run)
         self.report = summary.headline(analysis, loaded)
         self.has_ended = not run.missing_ranks and all(r.has_ended for r in run.ranks.values())
         self.states = _states(analysis, self.report["findings"])
         self.step_seconds = _recent_step(analysis)
-        self._items = throughput.items_per_step(run, analysis.layout.replicas())
+        self._items = throughput.items_per_step(analysis)
 
     def _is_quiet(self, quiet_s: float) -> bool:
         usual = max(_QUIET_S, _QUIET_STEPS * (self.step_seconds or 0))
@@ -100,7 +94,7 @@ class View:
             *_wrapped(words.sentence(self.status(quiet_s)), width, 1),
             Text(),
         )
-        yield from _wrapped(self._verdict(quiet_s), width, _MOST_VERDICT_LINES, "bold")
+        yield from _wrapped(self._verdict(quiet_s), width, words.FEW, "bold")
         for entry in prose.entries(report)[:1]:
             yield from _wrapped(f"Next: {entry['advice']}", width, 2)
         if budget := report["budget"]:
@@ -110,7 +104,7 @@ class View:
                     f"Budget over {words.seconds(budget['wall'])}, goodput {budget['goodput']:.0%}"
                 ),
             )
-            yield from blocks.bars(dict(list(prose.budget_shares(budget).items())[:_MOST_PARTS]))
+            yield from blocks.bars(dict(list(prose.budget_shares(budget).items())[: words.FEW]))
         yield from (Text(), *_map(self._states_after(quiet_s), width))
 
 
@@ -130,17 +124,20 @@ def _map(states: list[str], width: int) -> Iterator[Text]:
 def _states(analysis: Analysis, findings: list[summary.Json]) -> list[str]:
     run = analysis.run
     blamed = {
-        r: "S" if f["kind"] == "straggler" else "X" for f in findings[::-1] for r in f["ranks"]
+        r: "S" if f["kind"] == "straggler" else "X"
+        for f in findings[::-1]
+        if f["active"]
+        for r in f["ranks"]
     }
-    lately = spread.by_rank(analysis, max(analysis.steps - _RECENT_STEPS, 1))
+    lately = lateness.standings(analysis, max(analysis.steps - _RECENT_STEPS, 1))
 
     def state(number: int) -> str:
         if number not in run.ranks:
             return "?"
         if run.ranks[number].has_ended:
             return "-"
-        if endings.standing_stall(run.ranks[number]):
-            return "w"
+        if stall := endings.standing_stall(run.ranks[number]):
+            return "i" if stall.reason == names.IDLE else "w"
         return "+" if number in lately and outliers.stands_out(lately[number]) else "."
 
     return [blamed.get(number) or state(number) for number in range(run.world_size)]
@@ -148,16 +145,10 @@ def _states(analysis: Analysis, findings: list[summary.Json]) -> list[str]:
 
 def _recent_step(analysis: Analysis) -> float | None:
     """The mean over the last few seconds, with the gaps between steps."""
-    periods = {
-        n: median(row.period for row in rows.values()) for n, rows in analysis.by_step.items()
-    }
-    periods = periods or max(analysis.durations.values(), key=len, default={})
-    seconds, count = 0.0, 0
-    for step in sorted(periods, reverse=True):
-        if count and (seconds > _RECENT_S or not step):
-            break
-        seconds, count = seconds + periods[step], count + 1
-    return seconds / count if seconds > 0 else None
+    table = analysis.every_step.since(1) or analysis.every_step
+    seconds = (table.weights * table.pace)[::-1].cumsum()
+    recent = table.where(slice(-1 - seconds.searchsorted(_RECENT_S, "right"), None))
+    return recent.seconds / recent.steps if recent.seconds > 0 else None
 
 
 def _wrapped(sentence: str, width: int, most: int, style: str = "") -> list[Text]:

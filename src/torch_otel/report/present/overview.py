@@ -10,11 +10,6 @@ from torch_otel.report.present import tables
 from torch_otel.report.present.summary import Json
 from torch_otel.report.present.tables import Table
 
-FEW_RANKS = 4
-"""So few ranks are their own distribution."""
-_MOST_OUTLIERS = 4
-_MOST_ROLES = 6
-
 
 def step_time(report: Json) -> Table:
     ranks = {rank["rank"]: rank for rank in report["ranks"] if rank["steps"]}
@@ -32,14 +27,14 @@ def step_time(report: Json) -> Table:
         return [label, *(words.seconds(pick(each) if each else None) for each in known)]
 
     footer = tables.phase_footer(report)
-    if len(ranks) <= FEW_RANKS:
+    if len(ranks) <= words.FEW:
         rows = [row(str(rank), [rank], median) for rank in ranks]
     else:
         rows = [row("lowest", list(ranks), min), row("median", list(ranks), median)]
         rows.append(row("highest", list(ranks), max))
         outliers = report["outliers"]
-        rows += [row(_name(each), each["ranks"], median) for each in outliers[:_MOST_OUTLIERS]]
-        if more := sum(len(each["ranks"]) for each in outliers[_MOST_OUTLIERS:]):
+        rows += [row(_name(each), each["ranks"], median) for each in outliers[: words.FEW]]
+        if more := sum(len(each["ranks"]) for each in outliers[words.FEW :]):
             footer += f" Slow too: {words.count(more, 'more rank')}."
     return Table("Step time", ["rank", "p50", "p95", *columns], rows, 1, footer)
 
@@ -50,7 +45,7 @@ def _name(outlier: Json) -> str:
 
 def roles(report: Json) -> Table:
     inferred = {group["role"] for group in report["groups"] if group["inferred"]}
-    shown = report["roles"][:_MOST_ROLES]
+    shown = report["roles"][: words.SEVERAL]
     rows = [
         [
             each["operation"],

@@ -9,12 +9,10 @@ import jinja2
 from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.collected.run import Run
-from torch_otel.report.detectors import verdict
+from torch_otel.report.detectors import thresholds, verdict
 from torch_otel.report.facts import Analysis
 from torch_otel.report.present import charts, grid, overview, prose, tables
 from torch_otel.report.present.summary import Json
-
-_MOST_LANES = 8
 
 
 def render(report: Json, analysis: Analysis) -> str:
@@ -26,10 +24,16 @@ def render(report: Json, analysis: Analysis) -> str:
     step = _step_to_show(analysis, findings)
     bars = [] if step is None else analysis.timelines[step]
     stages = _one_pipeline(analysis, at_fault)
-    lanes = stages or {rank: names.lane(rank) for rank in tables.shown_ranks(report, _MOST_LANES)}
+    lanes = stages or {rank: names.lane(rank) for rank in tables.shown_ranks(report, words.SEVERAL)}
     shares = prose.budget_shares(report["budget"]) if report["budget"] else {}
     by_rank = tables.step_time(report)._replace(title="Time by rank and phase")
-    few = len(report["ranks"]) <= overview.FEW_RANKS
+    spells = [
+        (each["id"], first, last)
+        for each in (*findings, *report["bottlenecks"])
+        for first, last in each.get("spells", ())
+        if each.get("kind") or last - first < analysis.steps * thresholds.THROUGHOUT_SHARE
+    ]
+    few = len(report["ranks"]) <= words.FEW
     return template("page.html").render(
         report=report,
         entries=prose.entries(report),
@@ -45,7 +49,8 @@ def render(report: Json, analysis: Analysis) -> str:
         pipeline_ranks=words.rank_list(stages) if stages else None,
         timeline=charts.timeline(bars, lanes, at_fault, together=bool(stages)),
         phases=names.PHASES,
-        step_times=charts.step_times(analysis, slow),
+        step_times=charts.step_times(analysis, slow, spells),
+        spells=spells,
         stragglers=words.rank_list(slow) if slow else None,
         by_rank=by_rank,
         distribution=None if few else overview.step_time(report),

@@ -37,7 +37,7 @@ class Slice:
 
 
 def events(analysis: Analysis) -> Iterator[Event]:
-    """The run must have been loaded with `every_step`."""
+    """The run must have been loaded with `every_span`."""
     run, slices, calls = analysis.run, list[Slice](), defaultdict[Hashable, list[Slice]](list)
     for spans in (run.kept or {}).values():
         for span in spans:

@@ -7,8 +7,6 @@ from collections import defaultdict
 from torch_otel.report import words
 from torch_otel.report.present.summary import Json
 
-_MOST_LINES = 8
-
 
 def entries(report: Json) -> list[Json]:
     """The findings and the bottlenecks in one shape, with the verdict's first."""
@@ -38,8 +36,8 @@ def _lines_of_code(entry: Json) -> list[str]:
     for rank, place in where.items():
         ranks[line_of_code(place)].append(int(rank))
     lines = [f"{words.rank_list(each)} at {text}" for text, each in ranks.items()]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES - 1 :] = [f"{len(lines) - _MOST_LINES + 1} more lines are in --json."]
+    if len(lines) > words.SEVERAL:
+        lines[words.SEVERAL - 1 :] = [f"{len(lines) - words.SEVERAL + 1} more lines are in --json."]
     return lines
 
 
@@ -56,6 +54,8 @@ def budget_heading(budget: Json) -> str:
     outside = f"{words.seconds(budget['setup'])} before and after the steps"
     if budget["restart"]:
         outside += f" and {words.seconds(budget['restart'])} of restarts"
+    if budget.get("stalled"):
+        outside += f" and {words.seconds(budget['stalled'])} hung"
     return (
         f"Time: {words.seconds(budget['wall'])} from the first step to the last. "
         f"Goodput: {budget['goodput']:.0%}, with {outside}."
@@ -71,6 +71,10 @@ def budget_shares(budget: Json) -> dict[str, float]:
 def about_the_run(report: Json) -> list[str]:
     flops = report["flops"]
     lines = [e["summary"] for e in report["restarts"] if e["summary"] not in report["verdict"]]
+    if len(segments := report.get("segments", ())) > 1:
+        firsts = ", ".join(str(each["first_step"]) for each in segments[: words.SEVERAL])
+        more = ", ..." * (len(segments) > words.SEVERAL)
+        lines.append(f"The run has {len(segments)} segments, which begin at steps {firsts}{more}.")
     if flops:
         rate = f"{flops['per_second_per_rank'] / 1e12:.3g} TFLOP/s a rank ({flops['source']})"
         use = "Set OTEL_PYTHON_TORCH_PEAK_FLOPS for its share of the peak"

@@ -14,11 +14,11 @@ from torch_otel.report.facts import Analysis, collectives
 from torch_otel.report.facts.layout import plan
 from torch_otel.report.facts.replay import gains
 from torch_otel.report.facts.replay.what_if import Replay
-from torch_otel.report.facts.steps import budget, step_time, throughput
+from torch_otel.report.facts.steps import budget, coverage, step_time, throughput
 from torch_otel.report.sources.attempts import Loaded
 
 Json = dict[str, Any]
-_INSIDE_COMPUTE = ("host_bound", "oversubscription", "slowdown", "memory_growth")
+_INSIDE_COMPUTE = ("host_bound", "oversubscription", "cpu_contention", "slowdown", "memory_growth")
 
 
 class Diagnosis(NamedTuple):
@@ -32,7 +32,8 @@ class Diagnosis(NamedTuple):
 def diagnose(analysis: Analysis, loaded: Loaded) -> Diagnosis:
     findings = detectors.diagnose(analysis)
     bottlenecks = detectors.bottlenecks(analysis, findings)
-    return Diagnosis(findings, bottlenecks, budget.of(analysis, loaded.earlier))
+    is_hung = any(each.kind in ("hang", "mismatch") for each in findings)
+    return Diagnosis(findings, bottlenecks, budget.of(analysis, loaded.earlier, is_hung=is_hung))
 
 
 def headline(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = None) -> Json:
@@ -72,6 +73,8 @@ def summarize(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = 
     diagnosis = diagnosis or diagnose(analysis, loaded)
     return {
         **headline(analysis, loaded, diagnosis),
+        "coverage": coverage.of(analysis)[0]._asdict(),
+        "segments": [{"first_step": each[0], "last_step": each[-1]} for each in analysis.segments],
         "layout": layout.sizes,
         "groups": layout.summarize_groups(),
         "pipeline": analysis.pipeline._asdict() if analysis.pipeline else None,
@@ -79,9 +82,11 @@ def summarize(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = 
         "missing_ranks": run.missing_ranks,
         "other_runs": loaded.others,
         "notes": verdict.notes(analysis, loaded),
-        "ranks": [r | {"stage": layout.stages.get(r["rank"])} for r in step_time.summarize(run)],
+        "ranks": [
+            r | {"stage": layout.stages.get(r["rank"])} for r in step_time.summarize(analysis)
+        ],
         "outliers": outliers.find(analysis, diagnosis.findings),
-        "throughput": throughput.summarize(run, layout.replicas()),
+        "throughput": throughput.summarize(analysis),
         "flops": throughput.flops(run),
         "collectives": calls,
         "roles": collectives.by_role(calls),

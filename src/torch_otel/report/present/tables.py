@@ -10,8 +10,6 @@ from torch_otel.report import words
 from torch_otel.report.present.summary import Json
 
 MOST_RANKS = 16
-_MOST_CALL_ROWS = 32
-_MOST_TABLES = 20
 
 
 class Table(NamedTuple):
@@ -41,7 +39,7 @@ def shown_ranks(report: Json, most: int | None = MOST_RANKS) -> list[int]:
 
 def phase_columns(report: Json) -> list[str]:
     phases = [rank["phases"] for rank in report["ranks"]]
-    rare = (names.GRAPH_PHASE, *names.INTERRUPTIONS)
+    rare = (names.GRAPH_PHASE, *names.INTERRUPTIONS, "paused")
     return [*names.CAUSES, *(n for n in rare if any(p.get(n) for p in phases)), "waiting"]
 
 
@@ -51,7 +49,7 @@ def phase_footer(report: Json) -> str:
     if all(p.get("waiting") is None for p in phases):
         footer = "Phases are means over traced steps, and include any waiting for other ranks."
     elif report["world_size"] > 1 and all(p.get("checkpoint") is None for p in phases):
-        footer += " This run recorded only the waiting inside steps."
+        footer += " This run didn't record checkpoints and evaluation, so they count as waiting."
     if idle := [rank["device_idle"] for rank in report["ranks"] if rank["device_idle"] is not None]:
         footer += f" Times are the device's, which waits {words.seconds(fmean(idle))} a step for the host."
     return footer
@@ -103,7 +101,7 @@ def collectives(report: Json, *, whole: bool = False) -> Table:
     )
     if not whole:
         shown = shown_ranks(report, 8)
-        calls = [call for call in calls if call["rank"] in shown][:_MOST_CALL_ROWS]
+        calls = [call for call in calls if call["rank"] in shown][: words.MANY]
     rows = [
         [
             call["operation"],
@@ -173,7 +171,7 @@ def plan_memory(plan: Json, most: int | None = MOST_RANKS) -> Table:
     return Table(f"{plan['tier'].upper()} by rank", header, rows, 1, footer)
 
 
-def plan_tables(plan: Json, most: int | None = _MOST_TABLES) -> Table:
+def plan_tables(plan: Json, most: int | None = words.MANY) -> Table:
     def word(table: dict[str, Any], name: str) -> str:
         return str(table.get(name, "-"))
 

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
+from torch_otel.report import words
 from torch_otel.report.present import blocks, overview, prose, tables
 from torch_otel.report.present.blocks import Block, tabulate, text
 from torch_otel.report.present.summary import Json
 
 _STACK_LINES, _SHORT_STACK_LINES = 16, 8
-_MOST_ENTRIES = 4
-_MOST_TABLES = 3
 
 
 def render(report: Json, terminal: Console | None = None, *, whole: bool = False) -> str:
@@ -41,7 +40,7 @@ def _lead(report: Json, *, whole: bool) -> Iterator[Block]:
         yield text(prose.budget_heading(budget))
         yield from (*blocks.bars(prose.budget_shares(budget)), Text())
     entries = prose.entries(report)
-    shown = entries if whole else entries[:_MOST_ENTRIES]
+    shown = entries if whole else entries[: words.FEW]
     for number, entry in enumerate(shown):
         if not number:
             yield text("What to change", "bold")
@@ -81,6 +80,6 @@ def _figures(report: Json, width: int | None, *, whole: bool) -> Iterator[Block]
         yield from (text(f"  {line}") for line in prose.plan_lines(plan))
         if whole:
             yield from tabulate(tables.plan_memory(plan, None), width)
-        yield from tabulate(tables.plan_tables(plan, None if whole else _MOST_TABLES), width)
+        yield from tabulate(tables.plan_tables(plan, None if whole else words.FEW), width)
     if not whole:
         yield from (Text(), text("torch-otel report --all prints every rank and call.", "dim"))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch_otel.model import names
+from torch_otel.model.step_table import Block
 from torch_otel.report.collected import intake
 from torch_otel.report.collected.otlp import Span
-from torch_otel.report.collected.run import Run
+from torch_otel.report.collected.run import EVERY_STEP, Run, Wanted
 from torch_otel.report.errors import MALFORMED, InputError
 from torch_otel.report.sources import listing
 
@@ -44,10 +46,10 @@ class Attempts:
     It notes the start of every attempt, and keeps the spans of only those that the user may want.
     """
 
-    def __init__(self, wanted: str | None, *, every_step: bool = False) -> None:
+    def __init__(self, wanted: str | None, keeping: Wanted = Wanted()) -> None:  # noqa: B008
         """`wanted` is a run's or an attempt's id, or the start of one."""
         self.starts: dict[tuple[str, str], int] = {}
-        self._wanted, self._every_step = wanted, every_step
+        self._wanted, self.keeping = wanted, keeping
         self._is_whole_id = False
         self._runs: dict[tuple[str, str], Run] = {}
 
@@ -64,24 +66,27 @@ class Attempts:
             return self._wanted is None or self._wanted in key
         return any(each.startswith(self._wanted) for each in key)
 
-    def add(self, span: Span) -> None:
-        key = self.note(span)
-        run = self._runs.get(key)
-        if run is None and self.wants(key):
-            run = self._runs[key] = Run(*key, every_step=self._every_step)
-        if run is not None:
-            intake.add(run, span)
+    def add_all(self, items: Iterable[Span | Block], where: str) -> None:
+        with _naming(where):
+            for item in items:
+                if isinstance(item, Span):
+                    if run := self._run(self.note(item)):
+                        intake.add(run, item)
+                elif run := self._run((item.run, item.attempt or item.run)):
+                    run.add_block(intake.whole(item.rank, "rank"), item)
 
-    def add_all(self, spans: Iterable[Span], where: str) -> None:
-        try:
-            for span in spans:
-                self.add(span)
-        except MALFORMED as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise InputError(f"{where}: not OTLP trace data as expected: {cause}") from None
+    def settle(self, where: str) -> None:
+        with _naming(where):
+            for run in self._runs.values():
+                run.settle()
+
+    def _run(self, key: tuple[str, str]) -> Run | None:
+        if key not in self._runs and self.wants(key):
+            self._runs[key] = Run(*key, self.keeping)
+        return self._runs.get(key)
 
     def best(self) -> Run | None:
-        wanted = (run for key, run in self._runs.items() if self.wants(key))
+        wanted = (run for key, run in self._runs.items() if run.spans and self.wants(key))
         return max(wanted, key=lambda r: (r.is_a_job, r.start), default=None)
 
     def settled(self) -> bool:
@@ -111,6 +116,11 @@ class Attempts:
             raise InputError(f"{source}: no run {self._wanted!r}; it has {listed}")
         if best is None:
             raise InputError("; ".join([f"{source}: no spans of torch-otel's", *notes]))
+        if best.window != EVERY_STEP and not any(len(r.steps.covered) for r in best.ranks.values()):
+            count = max(rank.step_count for rank in best.ranks.values())
+            raise InputError(
+                f"{source}: run {best.run_id} has none of those steps; it took {count}"
+            )
         taken = self._gather_joining(best) if best.is_joining else {best.attempt_id}
         others = [
             attempt if run == best.run_id else run
@@ -131,3 +141,12 @@ class Attempts:
                     best.spans += run.spans
                     taken.add(run.attempt_id)
         return taken
+
+
+@contextlib.contextmanager
+def _naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(f"{where}: not OTLP trace data as expected: {cause}") from None

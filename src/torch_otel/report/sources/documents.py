@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
+from torch_otel.model.step_table import Block
 from torch_otel.report.collected import otlp
 from torch_otel.report.collected.otlp import Span
 from torch_otel.report.errors import InputError
@@ -18,20 +19,24 @@ MOST_CHARACTERS = 128 * 2**20
 """In a line, or in a file that is pretty-printed."""
 _SPACE = re.compile(r"[\s\ufeff\x00]*")
 _PART_OF_A_TOKEN = re.compile(r"[\w.+\\-]{0,6}")
-_OTLP_START = '{"resource'
+_LINE_STARTS = ('{"resource', '{"format":')
+"""Of an export request and a block of steps."""
 
 
 def read(
-    path: Path, on_cut: Callable[[str], object], on_progress: Callable[[int], object]
-) -> Iterator[tuple[int, Iterable[Span]]]:
-    """Each document's line number and spans. `on_progress` gets the count of bytes read so far.
+    path: Path,
+    on_cut: Callable[[str], object],
+    on_progress: Callable[[int], object],
+    skip: range = range(0),
+) -> Iterator[tuple[int, Iterable[Span | Block]]]:
+    """Each document's line number and contents. `on_progress` gets the count of bytes read so far.
 
     Iterating over the spans raises one of `errors.MALFORMED` where a document isn't OTLP.
     """
     number = 0
     try:
         with path.open("rb") as raw:
-            text = lines.read(raw, MOST_CHARACTERS)
+            text = lines.read(raw, MOST_CHARACTERS, skip)
             for line in text:
                 number += 1
                 if len(line) > MOST_CHARACTERS:
@@ -60,7 +65,7 @@ def _check_text(path: Path, number: int, line: str) -> None:
 
 def _irregular(
     path: Path, number: int, text: str, rest: Iterator[str], on_cut: Callable[[str], object]
-) -> Generator[tuple[int, Iterable[Span]], None, int]:
+) -> Generator[tuple[int, Iterable[Span | Block]], None, int]:
     """Reads a line that is not one plain export request, and returns the last line number read.
 
     It may hold several documents, the start of a pretty-printed one, or one that was cut short.
@@ -92,7 +97,7 @@ def _irregular(
             raise InputError(
                 f"{path}:{where}: not JSON: {error.msg} (column {error.colno}){begun}"
             ) from None
-        yield line, otlp.spans(document)
+        yield line, otlp.items(document)
     return number + text.rstrip("\n").count("\n")
 
 
@@ -108,4 +113,8 @@ def _remainder(rest: Iterator[str]) -> str:
 
 def _is_cut_line(text: str) -> bool:
     start = text[:20].replace(" ", "")
-    return "\n" not in text and (start.startswith(_OTLP_START) or _OTLP_START.startswith(start))
+    return "\n" not in text and begins_as_ours(start)
+
+
+def begins_as_ours(text: str) -> bool:
+    return any(text.startswith(start) or start.startswith(text) for start in _LINE_STARTS)

@@ -1,4 +1,4 @@
-"""Decodes the usual line of a file, one OTLP export request, straight into spans.
+"""Decodes the usual line of a file, one OTLP export request or one block of steps.
 
 msgspec is strict. It refuses NaN, lone surrogates and much else that Python's own parser reads, and
 those lines are left to that parser and `otlp.spans`. For any line that both read, they must agree.
@@ -7,11 +7,13 @@ those lines are left to that parser and `otlp.spans`. For any line that both rea
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from torch_otel.model import names
+from torch_otel.model import names, step_table
+from torch_otel.model.step_table import Block
 from torch_otel.report.collected import otlp
 from torch_otel.report.collected.otlp import Span
 from torch_otel.report.errors import MALFORMED
@@ -47,12 +49,15 @@ class _Request(msgspec.Struct, rename="camel", forbid_unknown_fields=True, gc=Fa
 
 
 _decode_request = msgspec.json.Decoder(_Request).decode
+_BLOCK_START = f'{{"format":{names.FORMAT_VERSION},"run":'
 _decode_any = msgspec.json.Decoder().decode
 
 
-def decode(line: str) -> list[Span] | None:
-    """Our spans in the line, or None if it is not one well-formed export request."""
+def decode(line: str) -> Sequence[Span | Block] | None:
+    """What the line has of ours, or None if it is not well-formed."""
     try:
+        if line.startswith(_BLOCK_START):
+            return [step_table.decode(line)]
         return [
             _convert(span, found)
             for resource in _decode_request(line).resource_spans
@@ -61,7 +66,7 @@ def decode(line: str) -> list[Span] | None:
             if names.RUN_ID in (found := dict(map(_attribute, map(bytes, span.attributes))))
             and names.RANK in found
         ]
-    except (msgspec.DecodeError, *MALFORMED):
+    except MALFORMED:
         return None
 
 

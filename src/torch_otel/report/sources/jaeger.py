@@ -20,7 +20,11 @@ from torch_otel.report.collected.otlp import Span
 from torch_otel.report.errors import MALFORMED, InputError
 
 PAGE = 200
-"""Traces in a reply. A full reply may have left some out, so its period is asked for in halves."""
+"""Traces in a reply. A full reply may have left some out, so its period is asked for in halves.
+
+A short one may have too: Cassandra stops after so many index rows, newest first. So we ask again for
+what came before its oldest trace, until a reply is empty.
+"""
 _TIMEOUT_S = 30
 _MOST_BYTES = 512 * 2**20
 _MOST_REQUESTS = 5000
@@ -76,7 +80,7 @@ class Jaeger:
         return self._spans(self._get(f"traces/{trace_id}", {}) or [])[0]
 
     def search(self, service: str, operation: str | None, since: int) -> Iterator[Span]:
-        periods = [(since, self._latest)]
+        periods, known = [(since, self._latest)], set[str]()
         while periods:
             start, end = periods.pop()
             query = {
@@ -90,17 +94,23 @@ class Jaeger:
                 query["query.operation_name"] = operation
             # Newer releases spell the parameters in camelCase, and each ignores the other spelling.
             query |= {_camel_case(name): value for name, value in query.items()}
-            found, starts = self._spans(self._get("traces", query) or [])
+            found, traces = self._spans(self._get("traces", query) or [])
             yield from found
-            if len(starts) >= PAGE:
-                middle = sorted(starts)[len(starts) // 2]
+            inside = ([at for at in starts if start <= at <= end] for starts in traces.values())
+            if not (starts := sorted(filter(None, inside), key=max)):
+                continue
+            is_news, is_full = not known.issuperset(traces), len(traces) >= PAGE
+            known.update(traces)
+            if self._requests >= _MOST_REQUESTS or (is_full and end - start <= _NS // 1000):
+                self.notes[:] = ["Jaeger cut its replies short, so some traces may be missing."]
+            elif is_full:
+                middle = max(starts[len(starts) // 2])
                 middle = middle if start < middle < end else (start + end) // 2
-                if end - start > _NS // 1000 and self._requests < _MOST_REQUESTS:
-                    periods += [(start, middle), (middle, end)]
-                elif not self.notes:
-                    self.notes.append(
-                        "Jaeger cut its replies short, so some traces may be missing."
-                    )
+                periods += [(start, middle), (middle, end)]
+            elif is_news:
+                periods.append((start, max(starts[0])))
+            elif (before := min(map(min, starts)) - 1000) > start:  # Jaeger keeps microseconds
+                periods.append((start, before))
 
     def _has_ranks(self, service: str) -> bool:
         operations = self._listed(self._get("operations", {"service": service}) or [], "operations")
@@ -114,17 +124,19 @@ class Jaeger:
         except MALFORMED:
             raise InputError(f"{self.url}: the list of {key} is not Jaeger's") from None
 
-    def _spans(self, reply: list[Any]) -> tuple[list[Span], list[int]]:
-        """Ours, and the start of every trace in the reply, ours or not."""
+    def _spans(self, reply: list[Any]) -> tuple[list[Span], dict[str, list[int]]]:
+        """Ours, and by trace the start of every span in the reply, ours or not."""
         try:
-            starts = {
-                span["traceId"]: int(span["startTimeUnixNano"])
+            starts: dict[str, list[int]] = {}
+            for span in (
+                span
                 for document in reply
                 for resource in document.get("result", document).get("resourceSpans") or ()
                 for scope in resource.get("scopeSpans") or ()
                 for span in scope.get("spans") or ()
-            }
-            return list(otlp.spans(reply)), list(starts.values())
+            ):
+                starts.setdefault(span["traceId"], []).append(int(span["startTimeUnixNano"]))
+            return list(otlp.spans(reply)), starts
         except MALFORMED as error:
             raise InputError(f"{self.url}: the reply is not OTLP: {error}") from None
 

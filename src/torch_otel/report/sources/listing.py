@@ -12,9 +12,9 @@ from pathlib import Path
 from torch_otel.report.sources import lines
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson)(\.\d+)?(\.gz)?$", re.IGNORECASE)
-_OWN_TRACES = re.compile(r"rank\d+\..*\.traces\.")
+_OWN_FILE = re.compile(r"(rank\d+\..*)\.(traces(?:\.rare|\.latest)?|steps|rollups)\.")
 _OWN_METRICS = re.compile(r"\.metrics\.\d+\.jsonl")
-_OTLP_KEY = re.compile(r'"resource(Spans|Metrics|Logs|Profiles)"\s*:')
+_OTLP_KEY = re.compile(r'"resource(Spans|Metrics|Logs|Profiles)"\s*:|^\{"format":\d+,"run":')
 _HEAD_CHARACTERS = 2**16
 NOT_OTLP = "was skipped: it is not OTLP data."
 
@@ -29,9 +29,22 @@ def data_files(folders: list[Path], on_problem: Callable[[str], object]) -> list
     return sorted(found.values())
 
 
-def is_one_ranks(path: Path) -> bool:
-    """Whether it is named as our file exporter names a process's traces."""
-    return _OWN_TRACES.match(path.name) is not None
+def stem_and_kind(path: Path) -> tuple[Path, str] | None:
+    """If it is named as our file exporter names them. One process's files share a stem."""
+    found = _OWN_FILE.match(path.name)
+    return (path.with_name(found[1]), found[2]) if found else None
+
+
+def with_their_rest(files: list[Path]) -> list[Path]:
+    """A rank's traces are named, and its steps and failures lie beside them."""
+    stems = {found[0] for path in files if (found := stem_and_kind(path))}
+    beside = [
+        path
+        for folder in {stem.parent for stem in stems}
+        for path in sorted(folder.iterdir())
+        if (found := stem_and_kind(path)) and found[0] in stems and found[1] != "traces"
+    ]
+    return list(dict.fromkeys([*files, *filter(lambda p: _DATA_FILE.search(p.name), beside)]))
 
 
 def is_unrelated(path: Path) -> bool:

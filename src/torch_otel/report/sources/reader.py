@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from torch_otel.model import names
+from torch_otel.report.collected.run import Wanted
 from torch_otel.report.errors import InputError
 from torch_otel.report.sources.attempts import CLOCK_SKEW_NS, Attempts, Loaded
 from torch_otel.report.sources.files import Files, OnProgress
@@ -26,11 +27,11 @@ def load(
     lookback_s: float = DEFAULT_LOOKBACK_S,
     on_progress: OnProgress = lambda done, total: None,
     *,
-    every_step: bool = False,
+    keeping: Wanted = Wanted(),  # noqa: B008
 ) -> Loaded:
     """The run or attempt whose id begins with `wanted`, or else the newest. Raises `InputError`."""
     listed = [sources] if isinstance(sources, str) else sources
-    reader = Reader(listed, wanted, headers or {}, lookback_s, every_step=every_step)
+    reader = Reader(listed, wanted, headers or {}, lookback_s, keeping=keeping)
     reader.read(on_progress)
     return reader.loaded()
 
@@ -46,7 +47,7 @@ class Reader:
         lookback_s: float,
         *,
         live: bool = False,
-        every_step: bool = False,
+        keeping: Wanted = Wanted(),  # noqa: B008
     ) -> None:
         urls = [each for each in sources if re.match(r"https?://", each, re.IGNORECASE)]
         self._jaegers = [Jaeger(url, dict(headers), lookback_s) for url in urls]
@@ -54,7 +55,7 @@ class Reader:
         self._name = ", ".join([*map(str, self._paths), *(each.url for each in self._jaegers)])
         if wanted is None:
             wanted = next((_attempt_of_trace(j) for j in self._jaegers if j.trace_id), None)
-        self.runs, self._notes = Attempts(wanted, every_step=every_step), list[str]()
+        self.runs, self._notes = Attempts(wanted, keeping), list[str]()
         self._files = (GrowingFiles if live else Files)(self._paths, self.runs, self._notes)
         self._has_read = False
 
@@ -71,6 +72,7 @@ class Reader:
             else:
                 for service in jaeger.services():
                     self.runs.add_all(jaeger.search(service, None, since), jaeger.url)
+        self.runs.settle(self._name)
         self._has_read = True
 
     def loaded(self) -> Loaded:
@@ -93,7 +95,8 @@ class Reader:
             return None
         working = [rank.went_on_at for rank in run.ranks.values() if not rank.has_ended]
         slowest = max(min(working, default=run.end), max(working, default=0) - CLOCK_SKEW_NS)
-        return max(slowest, run.start) - _ARRIVES_WITHIN_NS
+        set_back = min((rank.clock_shift for rank in run.ranks.values()), default=0)
+        return max(slowest, run.start) + set_back - _ARRIVES_WITHIN_NS
 
 
 def _existing(source: str) -> Path:

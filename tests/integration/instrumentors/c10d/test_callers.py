@@ -126,4 +126,4 @@ def test_a_synchronous_call_whose_wait_never_came_hides_no_later_wait(record, lo
         with pytest.raises(RuntimeError, match="timed out"):
             Slow().wait(timedelta(milliseconds=200))
     kept.wait()
-    assert recording.finish().steps()[0]["history.waiting"][0] >= 0.2
+    assert recording.finish().column("waiting")[0] >= 0.2

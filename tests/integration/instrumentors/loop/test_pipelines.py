@@ -97,8 +97,10 @@ def test_transfers_are_in_the_pipeline_group_and_in_no_microbatch(scenarios, nam
 
 @pytest.mark.parametrize("name", ["evaluating"], indirect=True)
 def test_eval_is_evaluation_between_steps(scenarios, name):
-    lane = scenarios.read(name).steps(1)[1]
-    assert lane["step.gap.duration"] >= lane["history.evaluation"][0] >= 0.08
+    telemetry = scenarios.read(name)
+    assert (
+        telemetry.steps(1)[1]["step.gap.duration"] >= telemetry.column("evaluation", 1)[1] >= 0.08
+    )
 
 
 def test_a_device_times_each_microbatch(job):

@@ -129,3 +129,20 @@ def test_a_waiter_whose_peer_did_arrive_is_blamed_for_its_own_abort():
     stall_on_device(job, 1, {"0": 7}, {"group": "0", "sequence": 7})
     go_on_and_abort(job, 0)
     assert job.verdicts() == [("failure", [0], "killed")]
+
+
+@pytest.mark.parametrize(
+    ("steps", "reasons", "waits", "is_hung"),
+    [
+        (5, ("idle", "idle"), False, False),
+        (5, ("idle", None), False, True),
+        (5, ("idle", None), True, True),
+        (0, ("idle", None), True, False),
+        (0, (None, "idle"), True, False),
+        (0, (None, None), True, True),
+    ],
+)
+def test_idle_ranks_are_hung_only_if_they_hold_training_up(steps, reasons, waits, is_hung):
+    job = Builder(2).train(steps).stall(0, {"0": steps}, reason=reasons[0])
+    job.stall(1, {"0": steps + waits}, *[("0", steps + 1)] * waits, reason=reasons[1])
+    assert [each.kind for each in job.findings()] == ["hang"] * is_hung

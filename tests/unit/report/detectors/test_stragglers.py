@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.building import SIDE_THREAD, Builder, slow
 from torch_otel.model import names
+from torch_otel.report.collected import run
 
 
 @pytest.mark.parametrize("older", [False, True])
@@ -91,14 +92,12 @@ def test_a_rank_that_pauses_for_everyone_is_no_straggler(pause):
     assert Builder(2).train(20, slow(0, **{pause: 0.5})).findings() == []
 
 
-@pytest.mark.parametrize(
-    ("older", "said"), [(False, "Peers wait 50.0 ms"), (True, "Peers wait up to 50.0 ms")]
-)
-def test_waiting_between_steps_counts_and_an_older_folder_gives_only_its_bound(older, said):
+@pytest.mark.parametrize("older", [False, True])
+def test_waiting_between_steps_counts(older):
     job = Builder(2, older=older)
     for _ in range(20):
         job.step(0, between=0.05).step(1, data=0.05)
-    assert job.findings()[0].evidence[2].startswith(said)
+    assert job.findings()[0].evidence[2].startswith("Peers wait 50.0 ms")
 
 
 @pytest.mark.parametrize(("thread", "blamed"), [(SIDE_THREAD, [3]), ({}, [3, 2])])
@@ -111,3 +110,103 @@ def test_ranks_are_compared_in_the_groups_that_their_training_threads_use(thread
             job.call(rank, sequence, group=group)
             job.step(rank, (group, sequence), forward=extra, waiting=0.05 - extra)
     assert [finding.ranks[0] for finding in job.findings()] == blamed
+
+
+@pytest.mark.parametrize("earlier", [range(0), range(50, 54), range(50, 90), range(20, 400, 9)])
+def test_being_late_at_other_times_too_never_clears_a_rank(earlier):
+    job = Builder(2).train(500, slow(1, lambda step: step >= 480 or step in earlier, data=0.04))
+    (finding,) = job.findings()
+    assert (finding.ranks, finding.active, finding.spells[-1][1]) == ([1], True, 499)
+    assert earlier != range(50, 90) or finding.spells == [[50, 89], [480, 499]]
+
+
+def test_a_rank_with_two_causes_has_a_finding_for_each():
+    def delays(step, rank):
+        return {"data": 0.04 * (step < 60), "gc": 0.04 * (step >= 140)} if rank else {}
+
+    found = [
+        (each.id, each.spells, each.active) for each in Builder(2).train(200, delays).findings()
+    ]
+    assert sorted(found) == [
+        ("straggler-data-1", [[1, 59]], False),
+        ("straggler-gc-1", [[140, 199]], True),
+    ]
+
+
+def test_ranks_that_take_turns_at_being_slow_for_long_are_both_named():
+    job = Builder(2).train(300, lambda step, rank: {"data": 0.04 * (step // 100 == 2 * rank)})
+    assert {each.ranks[0]: each.spells for each in job.findings()} == {
+        0: [[1, 99]],
+        1: [[200, 299]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("late", "found"),
+    [
+        (range(200, 600), True),
+        (range(200, 600, 5), True),
+        (range(300, 301), False),
+        (range(0), False),
+    ],
+    ids=["steady", "every fifth", "one freak pause", "noise"],
+)
+@pytest.mark.parametrize("noise", [0, 0.03])
+def test_roll_ups_are_judged_as_their_steps_would_be(monkeypatch, late, found, noise):
+    monkeypatch.setattr(run, "_MOST_SINGLE_STEPS", 0)
+    monkeypatch.setattr(run, "_LEAST_SINGLE_STEPS", 32)
+    draw, seconds = random.Random(0), 16 / max(len(late), 1)
+
+    def delays(step, rank):
+        return {"forward": draw.uniform(0, noise), "data": seconds * (rank == 1 and step in late)}
+
+    report = Builder(3).train(1000, delays).report()
+    spell = [pytest.approx(200, abs=32), pytest.approx(599, abs=32)]
+    assert [(each["ranks"], each["spells"]) for each in report["findings"]] == [
+        ([1], [spell])
+    ] * found
+    assert "communication" not in [each["cause"] for each in report["bottlenecks"]]
+    assert report["budget"]["parts"]["communication"] < 0.02 * report["budget"]["wall"]
+
+
+@pytest.mark.parametrize(
+    ("queued", "cores", "verdicts"),
+    [
+        (0.05, "0-1", ["cpu_contention"]),
+        (0.02, "0-1", ["straggler", "cpu_contention"]),
+        (0.05, "0", []),
+        (0, "0-1", ["straggler"]),
+    ],
+)
+def test_a_rank_that_waits_for_a_core_is_no_straggler(queued, cores, verdicts):
+    job = Builder(2, per_host=2)
+    job.notes = lambda step, rank: {
+        names.RUN_THREADS: 1,
+        names.RUN_CORES: cores,
+        names.RUN_CPU_QUEUED: 0,
+    }
+    job.details = slow(1, queued=queued)
+    report = job.train(40, slow(1, forward=0.05)).report()
+    found = [*report["findings"], *report["bottlenecks"]]
+    assert [(each.get("kind", each["cause"]), each["ranks"]) for each in found] == [
+        (v, [1]) for v in verdicts
+    ]
+
+
+@pytest.mark.parametrize(("peers_loading", "verdict"), [(0.199, "input"), (0.12, "straggler")])
+def test_a_slow_loader_is_a_straggler_only_if_its_peers_are_quicker(peers_loading, verdict):
+    job = Builder(2)
+    job.details = lambda step, rank: {"loading": 0.2 if rank else peers_loading}
+    report = job.train(40, slow(1, data=0.1)).report()
+    assert [
+        each.get("kind", each["cause"]) for each in report["findings"] + report["bottlenecks"]
+    ] == [verdict]
+
+
+@pytest.mark.parametrize(("seconds", "found"), [(0.02, []), (0.2, [[0]])])
+def test_spells_that_all_ranks_have_now_and_then_are_noise(seconds, found):
+    def delays(step, rank):
+        usual = 0.02 * (step % 100 < 25 and step // 100 % 4 == rank)
+        return {"data": seconds if rank == 0 and step >= 775 else usual}
+
+    assert [each.ranks for each in Builder(4).train(800, delays).findings()] == found

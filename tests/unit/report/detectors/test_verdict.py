@@ -9,8 +9,9 @@ def test_steps_that_never_arrived_are_told():
     gone = range(10, 20)
     job.spans = [each for each in job.spans if each.attributes.get(names.STEP_NUMBER) not in gone]
     summary = job.exit(0).exit(1).report()
-    assert "lacks 10 steps, between steps 10 and 19" in summary["verdict"]
-    assert "lacks" not in Builder(2).train(30).exit(0).exit(1).report()["verdict"]
+    assert "Ranks 0, 1 lack 10 steps, between steps 10 and 19" in summary["verdict"]
+    assert summary["coverage"] == {"steps": 20, "summarized": 0, "missing": [[10, 19]]}
+    assert "lack" not in Builder(2).train(30).exit(0).exit(1).report()["verdict"]
 
 
 def test_a_devices_error_is_the_jobs():
@@ -18,3 +19,10 @@ def test_a_devices_error_is_the_jobs():
     assert (
         job.exit(0).exit(1).report()["verdict"].startswith("The GPU of rank 1 failed in the job's")
     )
+
+
+def test_a_running_rank_may_be_a_little_behind_but_not_for_good():
+    def missing(ahead):
+        return Builder(2).train(30).train(ahead, members=[0]).report()["coverage"]["missing"]
+
+    assert (missing(50), missing(500)) == ([], [[30, 529]])

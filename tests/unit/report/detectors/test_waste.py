@@ -17,8 +17,9 @@ def everywhere(when=lambda step: True, **parts):
     return lambda step, rank: parts if when(step) else {}
 
 
-def run(delays=lambda step, rank: {}, notes=None, *, size=4, steps=41, **options):
+def run(delays=lambda step, rank: {}, notes=None, *, size=4, steps=41, details=None, **options):
     built = Builder(size)
+    built.details = details or built.details
     built.notes = notes or built.notes
     return built.train(steps, delays, **options)
 
@@ -67,10 +68,7 @@ def test_a_part_is_listed_from_a_tenth_of_the_run(cause, part):
 
 
 def test_work_between_phases_that_keeps_the_gpu_busy_is_no_waste():
-    assert (
-        shares(run(everywhere(other=0.1), lambda step, rank: {names.HISTORY_DEVICE_IDLE: [0.01]}))
-        == {}
-    )
+    assert shares(run(everywhere(other=0.1), details=everywhere(device_idle=0.01))) == {}
 
 
 def test_one_long_pause_is_no_habit():
@@ -172,8 +170,11 @@ def test_spare_threads_are_a_bottleneck_only_where_they_contend(threads, queued,
     [(0.095, "layer(x)", True), (0.04, "layer(x)", False), (0.095, "loss.item()", False)],
 )
 def test_the_host_must_set_the_pace_of_most_of_the_step(idle, code, found):
-    notes = {names.HISTORY_DEVICE_IDLE: [idle], names.RUN_PLACES: [place("forward", 0.5, 7, code)]}
-    assert ("host_bound" in shares(run(notes=lambda step, rank: notes))) == found
+    notes = {names.RUN_PLACES: [place("forward", 0.5, 7, code)]}
+    assert (
+        "host_bound"
+        in shares(run(notes=lambda step, rank: notes, details=everywhere(device_idle=idle)))
+    ) == found
 
 
 def test_a_stragglers_line_is_where_it_differs_and_not_where_it_spends_most():
@@ -210,3 +211,51 @@ def test_a_restart_costs_all_that_lay_outside_the_earlier_steps():
 
 def test_an_older_folder_has_no_budget():
     assert Builder(2, older=True).train(10).report()["budget"] is None
+
+
+def test_a_sweep_is_segments_and_only_a_slowdown_inside_one_counts():
+    def notes(step, rank):
+        return {names.RUN_SEGMENTS: [60, 120]}
+
+    report = run(lambda step, rank: {"forward": step // 60 * 0.1}, notes, steps=180).report()
+    assert [tuple(each.values()) for each in report["segments"]] == [(0, 59), (60, 119), (120, 179)]
+    assert report["bottlenecks"] == []
+    (found,) = run(
+        everywhere(lambda step: 80 <= step < 120, forward=0.2), notes, steps=180
+    ).report()["bottlenecks"]
+    assert (found["id"], found["spells"], found["active"]) == ("slowdown", [[80, 119]], False)
+
+
+@pytest.mark.parametrize(
+    ("when", "part", "spells", "active"),
+    [
+        (lambda step: step < 60 or 100 <= step < 130, "data", [[1, 59], [100, 129]], False),
+        (lambda step: step % 30 == 15, "checkpoint", [[15, 195]], True),
+    ],
+)
+def test_a_bottleneck_has_its_spells_and_holds_while_it_recurs(when, part, spells, active):
+    (found,) = run(everywhere(when, **{part: 0.5}), steps=220, size=1).report()["bottlenecks"]
+    assert (found["spells"], found["active"]) == (spells, active)
+
+
+@pytest.mark.parametrize("has_exited", [False, True])
+def test_time_spent_hung_counts_against_goodput_once(has_exited):
+    job = run(size=2).stall(0, {"0": 42}, ("0", 42)).stall(1, {"0": 41})
+    for rank in (0, 1) if has_exited else ():
+        totals = {names.RUN_TIME + part: seconds for part, seconds in job.spent[rank].items()}
+        totals |= {
+            names.RUN_TIME + "setup": 62.0,
+            names.RUN_TEARDOWN: 61.0,
+            names.RUN_DURATION: 4.1,
+        }
+        job.span(names.RANK_EXIT, rank, {**totals, names.ERROR_TYPE: "KeyboardInterrupt"}, error="")
+    budget = job.report()["budget"]
+    assert (budget["stalled"], budget["setup"]) == pytest.approx((60 + has_exited, 1))
+    assert budget["goodput"] == pytest.approx(0.9 * 4.1 / (4.1 + 1 + budget["stalled"]))
+    assert run().report()["budget"]["stalled"] == 0
+
+
+@pytest.mark.parametrize(("seconds", "found"), [(0.016, False), (0.1, True)])
+def test_the_worst_jitter_of_many_ranks_is_no_imbalance(seconds, found):
+    job = run(lambda step, rank: {"forward": seconds * (rank == step)}, size=64)
+    assert ("imbalance" in shares(job)) == found

@@ -17,7 +17,11 @@ def anchored(*ranks):
 
 
 def sequences(analysis, rank):
-    return {step: row.anchor and row.anchor[1] for step, row in analysis.rows[rank].items()}
+    """By the job's step numbers, for the steps that are compared."""
+    own, numbering = analysis.run.ranks[rank].steps, analysis.numberings[rank]
+    anchors = zip(own.singles.first.tolist(), own.anchors[:, 1].tolist(), strict=True)
+    found = {numbering.shared(step): sequence or None for step, sequence in anchors}
+    return {step: found[step] for step in analysis.table.only([rank]).first.tolist()}
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -71,7 +75,9 @@ def test_a_step_with_no_anchor_follows_its_neighbours_only_where_they_agree():
 )
 def test_numbers_stand_where_anchors_show_no_shift(ranks):
     analysis = anchored(*ranks)
-    assert analysis.rows == {number: rank.rows for number, rank in analysis.run.ranks.items()}
+    for rank, anchors in enumerate(ranks):
+        expected = [each[1] if isinstance(each, tuple) else each for each in anchors]
+        assert sequences(analysis, rank) == dict(enumerate(expected))
 
 
 def test_each_group_is_lined_up_by_itself():

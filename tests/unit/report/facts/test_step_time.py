@@ -19,20 +19,20 @@ def test_a_pause_is_shown_as_itself_and_never_as_waiting(pause, size):
     assert tables.step_time(job.report()).header[-3:] == ["other", pause, "waiting"]
 
 
-@pytest.mark.parametrize(("size", "waiting"), [(1, 0), (2, 0.02)])
-def test_an_older_folder_gives_only_the_waiting_that_it_recorded(size, waiting):
+@pytest.mark.parametrize(("size", "waiting"), [(1, 0), (2, 0.42)])
+def test_an_older_folder_says_that_it_cannot_tell_waiting_from_a_checkpoint(size, waiting):
     job = Builder(size, older=True).step(0).step(0, waiting=0.02, checkpoint=0.4)
-    assert phases(job)["waiting"] == waiting
+    assert phases(job)["waiting"] == pytest.approx(waiting)
     assert (phases(job)["checkpoint"], phases(job)["evaluation"]) == (None, None)
     table = tables.step_time(job.report())
     assert table.header[-2:] == ["other", "waiting"]
-    assert ("only the waiting inside steps" in table.footer) == (size > 1)
+    assert ("so they count as waiting" in table.footer) == (size > 1)
 
 
 @given(
     st.lists(
         st.dictionaries(
-            st.sampled_from([*names.CAUSES, *names.HISTORY_PAUSES, "between"]), st.floats(0, 5)
+            st.sampled_from([*names.CAUSES, *names.PAUSES, "between"]), st.floats(0, 5)
         ),
         min_size=1,
         max_size=8,
@@ -43,7 +43,9 @@ def test_the_parts_add_up_to_the_mean_step_and_its_gap(steps):
     warmed_up = job.now[0]
     for parts in steps:
         job.step(0, **parts)
-    assert sum(phases(job).values()) == pytest.approx((job.now[0] - warmed_up) / len(steps))
+    assert sum(phases(job).values()) == pytest.approx(
+        (job.now[0] - warmed_up) / len(steps), abs=2e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -50,14 +50,6 @@ def test_the_latest_totals_count_even_if_they_are_the_smaller():
     assert samples(job)["per_second"] == 5
 
 
-def test_an_older_folder_with_no_rows_is_timed_from_its_first_traced_step_to_its_last():
-    job = Builder(1)
-    for step, start in ((0, 0), (9, 4)):
-        job.now[0] = start
-        job.span("rank 0", 0, {names.STEP_NUMBER: step, names.STEP_ITEMS + "samples": 8}, seconds=1)
-    assert samples(job)["per_second"] == 10 * 8 / 5
-
-
 def test_with_no_items_or_no_time_there_is_no_rate():
     report = Builder(1).step(0).report()
     assert (report["throughput"], "add_items" in report["notes"][0]) == ({}, True)

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support.building import Builder, slow
-from torch_otel.report.collected import recent
 from torch_otel.report.present.live import View
 from torch_otel.report.sources.attempts import Loaded
 
@@ -27,18 +26,13 @@ def test_the_map_tells_the_culprit_from_those_that_wait_for_it():
     assert view(job).states == ["w", "X", "w", "?"]
 
 
-def test_the_rate_and_the_verdict_are_of_the_present():
+def test_the_rate_and_the_map_are_of_the_present_and_the_verdict_of_the_whole_run():
     job = Builder(2).train(700, slow(1, lambda step: step < 150, data=0.1))
     assert job.verdicts() == [("straggler", [1], "data")]
     shown = view(job)
     assert (shown.states, shown.step_seconds) == ([".", "."], pytest.approx(0.1))
     assert shown.status(0) == "step 700, 10.00 steps/s (100 ms)"
-    assert shown.line(0).endswith("| No rank is at fault in the last 500 steps.")
-
-
-def test_the_budget_keeps_what_the_dropped_steps_waited_for():
-    job = Builder(2).train(700, slow(1, lambda step: step < 150, data=0.3), transfer=0.01)
-    assert view(job).report["budget"]["parts"] == pytest.approx(job.report()["budget"]["parts"])
+    assert "it loses 100 ms a step from step 1 to step 149," in shown.line(0)
 
 
 def test_a_silent_job_has_no_rate_and_is_not_said_to_run():
@@ -50,9 +44,3 @@ def test_a_silent_job_has_no_rate_and_is_not_said_to_run():
     assert shown.line(30) == shown.line(32)
     assert "| no data: ranks 0, 1 |" in shown.line(30)
     assert shown.line(30).endswith("or was killed.")
-
-
-def test_a_long_job_keeps_only_its_recent_steps():
-    run = Builder(2).train(700).analysis().run
-    recent.trim(run)
-    assert [sorted(rank.rows) for rank in run.ranks.values()] == [list(range(200, 700))] * 2

@@ -12,7 +12,7 @@ from torch_otel.report.present import perfetto
 
 
 def events(job):
-    return check(list(perfetto.events(job.analysis(every_step=True))))
+    return check(list(perfetto.events(job.analysis(every_span=True))))
 
 
 def test_each_rank_is_a_process_with_flows_between_members_and_the_late_rank_on_the_path(tmp_path):

@@ -194,9 +194,9 @@ def test_anything_else_gives_the_file_line_and_cause(
 def test_a_newer_format_is_refused_with_advice(read, lines, tmp_path):
     marker = '"torch_otel.format","value":{"intValue":"1"}'
     (tmp_path / "data").write_bytes(
-        joined(line.replace(marker, marker.replace("1", "2")) for line in lines)
+        joined(line.replace(marker, marker.replace("1", "3")) for line in lines)
     )
-    assert "upgrade" in read(tmp_path / "data")
+    assert "format 3 is from a newer torch-otel; upgrade" in read(tmp_path / "data")
 
 
 def test_nothing_to_read_is_an_error(read, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ import torch
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import batches
 from torch.utils.data import dataloader
-from torch.utils.data._utils import worker
+from torch.utils.data._utils import fetch, worker
 
 from torch_otel.model import names
 from torch_otel.model.records import Attributes
@@ -43,7 +44,19 @@ def install(probe: Probe) -> None:
             probe.loop.loader_started_workers([each.pid for each in workers])
 
     def start_worker(call: Call) -> None:
-        probe.process.publish_worker_stack()
+        if (made_a_batch := probe.process.become_loader_worker()) is None:
+            return
+
+        def make_batch(call: Call) -> Iterator[None]:
+            start = time.monotonic()
+            yield
+            made_a_batch(time.monotonic() - start)
+
+        for fetcher in (
+            fetch._MapDatasetFetcher,
+            fetch._IterableDatasetFetcher,
+        ):  # torch 2.8 to 2.16
+            probe.observe(fetcher, "fetch", make_batch)
 
     def next_batch(call: Call) -> Iterator[None] | None:
         loop, iterator = probe.loop, call.args[0]

@@ -18,6 +18,7 @@ from torch_otel.probe import (
     Call,
     Probe,
     guarded,
+    stored,
 )
 
 _OPTIMIZER_FILE = optim.Optimizer.profile_hook_step.__code__.co_filename
@@ -51,7 +52,7 @@ def install(probe: Probe) -> None:
     def track(optimizer: Any) -> None:
         if id(optimizer) not in known:
             known[id(optimizer)] = optimizer
-            probe.loop.optimizer_made(id(optimizer))
+            probe.loop.optimizer_made(id(optimizer), _parameters(optimizer))
             weakref.finalize(optimizer, forget, id(optimizer)).atexit = False
 
     @guarded
@@ -97,6 +98,17 @@ def install(probe: Probe) -> None:
     probe.observe(torch.amp.GradScaler, "step", scaled_step)
     for optimizer in _existing():
         track(optimizer)
+
+
+def _parameters(optimizer: object) -> frozenset[int]:
+    """Their addresses. A weak reference to one would break `torch.utils.swap_tensors`."""
+    groups = stored.field(optimizer, "param_groups")
+    listed = (
+        (group.get("params") for group in groups if type(group) is dict)
+        if type(groups) is list
+        else ()
+    )
+    return frozenset(id(each) for own in listed if type(own) is list for each in own)
 
 
 def _existing() -> list[Any]:

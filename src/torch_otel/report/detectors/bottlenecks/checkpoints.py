@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import (
     Bottleneck,
     at,
+    from_saving,
     is_worth_fixing,
     while_others_wait,
     who_does,
@@ -19,7 +19,7 @@ _ASYNC = "torch.distributed.checkpoint.async_save"
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    saving = savings.of(analysis, lambda row: row.seconds_in("checkpoint"))
+    saving = savings.of(analysis, "checkpoint")
     if not is_worth_fixing(saving, least_times=1):
         return []
     saves, loads = (
@@ -49,17 +49,16 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     evidence = [
         f"{each.api}{at(each.place)} took {words.seconds(each.seconds)} in {words.count(each.calls, 'call')}"
         + (", in the background." if each.background else ".")
-        for each in (saves + loads)[: thresholds.MOST_EVIDENCE]
+        for each in (saves + loads)[: words.SEVERAL]
     ]
     return [
-        Bottleneck(
+        from_saving(
             "checkpoint",
-            saving.share,
-            saving.ranks,
+            saving,
             f"Checkpoints took {saving.share:.0%}: {who_does(analysis, saving.ranks, verb)} for "
-            f"{words.seconds(saving.seconds / len(saving.by_step))}{at(place)}"
+            f"{words.seconds(saving.seconds / saving.times)}{at(place)}"
             f"{while_others_wait(analysis, saving.ranks)}. {fix} would win back up to {saving.share:.0%}.",
-            [f"They held up {len(saving.by_step)} of {saving.steps} steps.", *evidence],
+            [f"They held up {saving.times} of {saving.steps} steps.", *evidence],
             advice,
             place,
         )

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import numpy as np
+
 from torch_otel.model import names
-from torch_otel.report import words
+from torch_otel.report import arrays, words
 from torch_otel.report.detectors import thresholds
-from torch_otel.report.detectors.bottleneck import Bottleneck, at, is_worth_fixing, line_of
+from torch_otel.report.detectors.bottleneck import (
+    Bottleneck,
+    at,
+    from_saving,
+    is_worth_fixing,
+    line_of,
+)
 from torch_otel.report.detectors.bottlenecks import redundant_sync
 from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.steps import waiting
@@ -30,30 +38,34 @@ _OWN_CALLS = (
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    run = analysis.run
-    by_step = {step: seconds for step, seconds in analysis.waits.transfer.items() if step}
+    run, whole = analysis.run, analysis.table
+    table, transfer = whole.since(1), analysis.waits.transfer[whole.first > 0]
     # A rank that we have no data from may be the one that all the others wait for.
-    if not by_step or run.missing_ranks or any(not rows for rows in analysis.rows.values()):
+    if (
+        not (len(table) and run.is_itemized)
+        or run.missing_ranks
+        or np.isnan(table.mean("own")).any()
+    ):
         return []
-    seconds, ranks = sum(by_step.values()), sorted(run.ranks)
-    exposed = seconds / analysis.covered
+    seconds = float(table.weights @ transfer)
+    exposed = seconds / (whole.seconds or 1.0)
     share = exposed - sum(each.share for each in redundant_sync.find(analysis, stragglers))
-    saving = Saving(share * analysis.covered, share, len(by_step), by_step, ranks)
+    longest = np.fmin(arrays.least(table.peak("waiting")), table.weights * transfer)
+    saving = Saving(table, transfer, np.fmax(longest, transfer), share, table.ranks)
     if share < thresholds.EXPOSED_SHARE or not is_worth_fixing(saving):
         return []
     kinds, place = _by_kind(analysis), line_of(analysis, saving, ["waiting"])
     evidence = [
         f"{words.seconds(waited)} a step is for {operation} from {origin} on {analysis.layout.name(group)}."
-        for (operation, group, origin), waited in kinds[: thresholds.MOST_EVIDENCE]
+        for (operation, group, origin), waited in kinds[: words.SEVERAL]
         if waited >= thresholds.BOTTLENECK_SHARE * kinds[0][1]
     ]
     return [
-        Bottleneck(
+        from_saving(
             "communication",
-            share,
-            ranks,
+            saving,
             f"Communication that compute doesn't hide took {exposed:.0%}: even the last rank to arrive waits "
-            f"{words.seconds(seconds / len(by_step))} a step{at(place)}. Hiding it would win back up to {share:.0%}.",
+            f"{words.seconds(seconds / table.steps)} a step{at(place)}. Hiding it would win back up to {share:.0%}.",
             evidence or ["No traced step says which calls it is for."],
             _advice(analysis, *kinds[0][0][1:]) if kinds else "See the table of collectives.",
             place,

@@ -6,6 +6,7 @@ from torch_otel.report import words
 from torch_otel.report.detectors.bottleneck import (
     Bottleneck,
     at,
+    from_saving,
     is_worth_fixing,
     line_of,
     while_others_wait,
@@ -16,18 +17,17 @@ from torch_otel.report.facts.steps import savings
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    saving = savings.of(analysis, lambda row: row.seconds_in("evaluation"))
+    saving = savings.of(analysis, "evaluation")
     if not is_worth_fixing(saving, least_times=1):
         return []
-    times, place = len(saving.by_step), line_of(analysis, saving, ["evaluation"])
+    times, place = saving.times, line_of(analysis, saving, ["evaluation"])
     advice = "Evaluate less often, on fewer samples, or in another job that reads the checkpoints."
     if waiting_too := while_others_wait(analysis, saving.ranks):
         advice = f"Share the evaluation set among all {analysis.run.world_size} ranks. {advice}"
     return [
-        Bottleneck(
+        from_saving(
             "evaluation",
-            saving.share,
-            saving.ranks,
+            saving,
             f"Evaluation took {saving.share:.0%}: {who_does(analysis, saving.ranks, 'evaluate')} for "
             f"{words.seconds(saving.seconds / times)}{at(place)}{waiting_too}. "
             f"Evaluating less would win back up to {saving.share:.0%}.",

@@ -6,6 +6,7 @@ from torch_otel.report import words
 from torch_otel.report.detectors.bottleneck import (
     Bottleneck,
     at,
+    from_saving,
     is_worth_fixing,
     line_of,
     who_does,
@@ -15,7 +16,7 @@ from torch_otel.report.facts.steps import savings
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    saving = savings.of(analysis, lambda row: row.seconds_in("gc"), stragglers)
+    saving = savings.of(analysis, "gc", stragglers)
     if not is_worth_fixing(saving):
         return []
     place = line_of(analysis, saving, ["gc"])
@@ -26,14 +27,13 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     if place and "collect(" in (place.code or ""):
         advice = f"Call gc.collect(){at(place)} less often, and gc.freeze() once after set-up."
     return [
-        Bottleneck(
+        from_saving(
             "gc",
-            saving.share,
-            saving.ranks,
+            saving,
             f"Garbage collection took {saving.share:.0%}: {who_does(analysis, saving.ranks, 'collect')} "
-            f"for up to {words.seconds(max(saving.by_step.values()))} in a step{at(place)}. "
+            f"for up to {words.seconds(saving.peaks.max())} in a step{at(place)}. "
             f"Collecting less would win back up to {saving.share:.0%}.",
-            [f"It held up {len(saving.by_step)} of {saving.steps} steps."],
+            [f"It held up {saving.times} of {saving.steps} steps."],
             advice,
             place,
         )

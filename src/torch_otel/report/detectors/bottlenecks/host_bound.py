@@ -4,32 +4,40 @@ from __future__ import annotations
 
 import re
 
+import numpy as np
+
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.collected.run import Row
+from torch_otel.report.arrays import Array
 from torch_otel.report.detectors import thresholds
-from torch_otel.report.detectors.bottleneck import Bottleneck, is_worth_fixing, line_of, mainly_at
+from torch_otel.report.detectors.bottleneck import (
+    Bottleneck,
+    from_saving,
+    is_worth_fixing,
+    line_of,
+    mainly_at,
+)
 from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.steps import savings
+from torch_otel.report.facts.steps.table import Table
 
 _READS_BACK = re.compile(r"\.(item|cpu|tolist|numpy)\(|synchronize\(")
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    saving = savings.of(analysis, _idle_in_phases, stragglers)
+    saving = savings.of(analysis, "device_idle", stragglers, part=_idle_in_phases)
     if not is_worth_fixing(saving):
         return []
-    compute = savings.of(analysis, _compute, stragglers)
+    compute = savings.of(analysis, "forward", stragglers, part=_compute)
     place = line_of(analysis, saving, names.COMPUTE)
     if saving.seconds < thresholds.HOST_PACED_SHARE * compute.seconds:
         return []
     if place and (place.code is None or _READS_BACK.search(place.code)):
         return []  # the host was waiting for the device there, or may have been
     return [
-        Bottleneck(
+        from_saving(
             "host_bound",
-            saving.share,
-            saving.ranks,
+            saving,
             f"The GPU waits for the host for up to {saving.share:.0%} of the run: Python takes "
             f"{words.seconds(saving.seconds / saving.steps)} a step to issue its work{mainly_at(place)}. "
             "Issuing it quicker would win back up to that much.",
@@ -45,13 +53,13 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     ]
 
 
-def _compute(row: Row) -> float:
-    return sum(map(row.seconds_in, names.COMPUTE))
+def _compute(table: Table) -> Array:
+    return np.asarray(np.add.reduce([table[phase] for phase in names.COMPUTE]))
 
 
-def _idle_in_phases(row: Row) -> float:
+def _idle_in_phases(table: Table) -> Array:
     """A device idles through data waits, checkpoints and the like as well, which have rules of their own."""
-    if not row.device_idle:
-        return 0.0
-    elsewhere = sum(row.own) + row.interrupted - _compute(row)
-    return min(max(row.device_idle - elsewhere, 0.0), _compute(row))
+    compute = _compute(table)
+    return np.asarray(
+        (table["device_idle"] - table["own"] - table["interrupted"] + compute).clip(0, compute)
+    )

@@ -45,14 +45,18 @@ def leaks(analysis: Analysis) -> list[tuple[float, Bottleneck]]:
 def _growth(analysis: Analysis, number: int, kind: str) -> _Growth | None:
     rank = analysis.run.ranks[number]
     readings = sorted(rank.memory_by_step.get(kind, {}).items())
-    readings = [each for each in readings if each[0] >= thresholds.WARM_UP_STEPS]
-    if not (readings and rank.totals and rank.totals.seconds > 0 and rank.durations):
+    readings = [
+        each
+        for each in readings
+        if each[0] >= thresholds.WARM_UP_STEPS and each[0] in analysis.run.window
+    ]
+    if not (readings and rank.totals and rank.totals.seconds > 0 and rank.step_count):
         return None
     latter_half = [each for each in readings if each[0] >= readings[-1][0] / 2]
     for stretch in (readings, latter_half):  # a leak may begin late
         if _is_steady(stretch):
             per_step = _rate(stretch[0], stretch[-1])
-            steps_a_second = (max(rank.durations) + 1) / rank.totals.seconds
+            steps_a_second = rank.step_count / rank.totals.seconds
             return _Growth(
                 number, per_step, per_step * steps_a_second, stretch[0][1], stretch[-1][1]
             )
@@ -60,7 +64,7 @@ def _growth(analysis: Analysis, number: int, kind: str) -> _Growth | None:
 
 
 def _is_steady(readings: list[tuple[int, float]]) -> bool:
-    if len(readings) < thresholds.LEAK_READINGS:
+    if len(readings) < thresholds.FEW_STEPS:
         return False
     if readings[-1][1] - readings[0][1] < thresholds.LEAK_BYTES:
         return False

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from torch_otel.report import words
-from torch_otel.report.collected.run import Row
+from torch_otel.report.arrays import Array
 from torch_otel.report.detectors.bottleneck import (
     Bottleneck,
     at,
+    from_saving,
     is_worth_fixing,
     line_of,
     mainly_at,
@@ -14,13 +17,13 @@ from torch_otel.report.detectors.bottleneck import (
 )
 from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.steps import savings
+from torch_otel.report.facts.steps.table import Table
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    # An older folder puts evaluation here too.
-    if not all(rank.summary for rank in analysis.run.ranks.values()):
+    if not analysis.run.is_itemized:  # evaluation is in there too
         return []
-    saving = savings.of(analysis, _wasted, stragglers)
+    saving = savings.of(analysis, "other", stragglers, part=_wasted)
     if not is_worth_fixing(saving):
         return []
     place = line_of(analysis, saving, ["other"])
@@ -31,10 +34,9 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
         else "No one line stands out. Look at logging, metrics, the loss and copies to the host."
     )
     return [
-        Bottleneck(
+        from_saving(
             "other",
-            saving.share,
-            saving.ranks,
+            saving,
             f"Work between the phases took {saving.share:.0%}: {who_does(analysis, saving.ranks, 'spend')} "
             f"{words.seconds(saving.seconds / saving.steps)} a step on it{mainly_at(place)}. "
             f"Moving it out of the loop would win back up to {saving.share:.0%}.",
@@ -45,9 +47,8 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     ]
 
 
-def _wasted(row: Row) -> float:
+def _wasted(table: Table) -> Array:
     """What keeps a GPU busy between the phases is the loss or the clipping of gradients."""
-    seconds = row.seconds_in("other") - row.preparing
-    if row.device_idle is None:
-        return seconds
-    return min(seconds, max(row.device_idle - row.seconds_in("data") - row.interrupted, 0.0))
+    seconds = table["other"] - table["preparing"]
+    idle = (table["device_idle"] - table["data"] - table["interrupted"]).clip(0)
+    return np.where(table["on_device"] > 0, np.minimum(seconds, idle), seconds)

@@ -5,16 +5,14 @@ from __future__ import annotations
 from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.detectors import thresholds
-from torch_otel.report.detectors.bottleneck import Bottleneck, at, is_worth_fixing
+from torch_otel.report.detectors.bottleneck import Bottleneck, at, from_saving, is_worth_fixing
 from torch_otel.report.facts import Analysis, places
 from torch_otel.report.facts.steps import savings
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    saving = savings.of(
-        analysis, lambda row: row.seconds_in("compilation"), since=thresholds.WARM_UP_STEPS
-    )
-    if len(saving.by_step) < thresholds.RECURRING or not is_worth_fixing(saving, least_times=1):
+    saving = savings.of(analysis, "compilation", since=thresholds.WARM_UP_STEPS)
+    if saving.times < thresholds.RECURRING or not is_worth_fixing(saving, least_times=1):
         return []
     compiled = places.interruptions(analysis.run, saving.ranks[0], names.COMPILE)
     worst = next((each for each in compiled if each.guard), next(iter(compiled), None))
@@ -26,18 +24,20 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             if each.guard
             else ", and no guard failed."
         )
-        for each in compiled[: thresholds.MOST_EVIDENCE]
+        for each in compiled[: words.SEVERAL]
         if each.place
     ]
     return [
-        Bottleneck(
+        from_saving(
             "compilation",
-            saving.share,
-            saving.ranks,
+            saving,
             f"Recompiling took {saving.share:.0%}: torch.compile works on "
-            f"{place.function if place else 'the model'}{at(place)} again in {len(saving.by_step)} of "
+            f"{place.function if place else 'the model'}{at(place)} again in {saving.times} of "
             f"{saving.steps} steps. Compiling it once would win that back.",
-            [*evidence, f"The last compilation was in step {max(saving.by_step)}."],
+            [
+                *evidence,
+                f"The last compilation was in step {saving.table.last[saving.by_row > 0][-1]}.",
+            ],
             _advice(worst.guard if worst else None),
             place,
         )

@@ -37,9 +37,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     found = [min(filter(None, step), key=lambda each: each.needless) for step in steps if all(step)]
     if len(found) < max(len(steps) / 2, 1) or analysis.layout.stages:
         return []
-    period = fmean(
-        fmean(row.period for row in analysis.by_step[n].values()) for n in analysis.outlines
-    )
+    period = fmean(fmean(analysis.table.at(n, "period").values()) for n in analysis.outlines)
     needless, (times, origin, size, _) = sum(each.needless for each in found) / len(steps), found[0]
     share = needless / period * analysis.steady_share
     if share < thresholds.BOTTLENECK_SHARE:

@@ -9,6 +9,7 @@ from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import (
     Bottleneck,
     at,
+    from_saving,
     is_worth_fixing,
     line_of,
     who_does,
@@ -21,17 +22,16 @@ from torch_otel.report.facts.steps.loaders import Loader
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     loader = Loader(analysis)
     saving = savings.of(
-        analysis, lambda row: row.seconds_in("data") - loader.start_up(row), stragglers
+        analysis, "data", stragglers, part=lambda table: table["data"] - loader.start_up(table)
     )
     if not is_worth_fixing(saving):
         return []
     wait, place = saving.seconds / saving.steps, line_of(analysis, saving, ["data"])
-    step = analysis.covered / len(analysis.by_step)
+    step = analysis.table.seconds / analysis.table.steps
     return [
-        Bottleneck(
+        from_saving(
             "input",
-            saving.share,
-            saving.ranks,
+            saving,
             f"Waiting for data took {saving.share:.0%}: {who_does(analysis, saving.ranks, 'wait')} "
             f"{words.seconds(wait)} a step{at(place)}. Loading ahead of the model would win that back.",
             [f"A step takes {words.seconds(step)} with that wait.", str(loader)],

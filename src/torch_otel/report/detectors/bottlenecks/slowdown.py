@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-from statistics import median, quantiles
+import numpy as np
 
 from torch_otel.model import names
-from torch_otel.report import words
+from torch_otel.report import arrays, words
+from torch_otel.report.arrays import Array
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import Bottleneck, at
 from torch_otel.report.facts import Analysis, places
@@ -25,61 +25,78 @@ _IN_COMPUTE = (
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    parts = _parts_by_step(analysis, stragglers)
-    window = max(len(parts) // 8, thresholds.SLOWDOWN_STEPS)
-    if len(parts) < 2 * window:
-        return []
-    steps, seconds = list(parts), [sum(each) for each in parts.values()]
-    (_, before, usual_most), (later_least, after, _) = (
-        quantiles(each) for each in (seconds[:window], seconds[-window:])
-    )
+    """Each segment trains another model, so it is held only against its own start."""
+    found = filter(None, (_in_segment(analysis, stragglers, each) for each in analysis.segments))
+    return sorted(found, key=lambda each: -each.share)[:1]
+
+
+def _in_segment(analysis: Analysis, stragglers: list[int], segment: range) -> Bottleneck | None:
+    steps, parts = _parts_over_time(analysis, stragglers, segment)
+    window = max(len(steps) // 8, thresholds.FEW_STEPS)
+    if len(steps) < 2 * window:
+        return None
+    seconds, stride = parts.sum(0), (steps[-1] - steps[0]) / (len(steps) - 1)
+    before, usual_most = np.quantile(seconds[:window], [0.5, 0.75], method="weibull")
+    later_least, after = np.quantile(seconds[-window:], [0.25, 0.5], method="weibull")
     if after - before < thresholds.LATE_S or later_least - usual_most < (after - before) / 2:
-        return []
+        return None
     # Smoothing keeps single slow steps, which have other causes, from counting.
-    lost = [median(seconds[max(i - 2, 0) : i + 3]) - before for i in range(len(seconds))]
-    share = sum(lost) / analysis.covered
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(seconds, 2, constant_values=np.nan), 5)
+    share = float((arrays.median(around) - before).sum()) * stride / analysis.table.seconds
     if share < thresholds.BOTTLENECK_SHARE or _batches_grew(analysis, share):
-        return []
-    balance = list(accumulate(each - before - (after - before) / 4 for each in seconds))
-    onset = steps[min(balance.index(min(balance)) + 1, len(steps) - 1)]
-    columns = dict(zip(_PARTS, zip(*parts.values(), strict=True), strict=True))
-    ends = {part: (median(c[:window]), median(c[-window:])) for part, c in columns.items()}
+        return None
+    balance = np.cumsum(seconds - before - (after - before) / 4)
+    onset = steps[min(int(balance.argmin()) + 1, len(steps) - 1)]
+    ends = dict(
+        zip(
+            _PARTS,
+            np.c_[np.median(parts[:, :window], 1), np.median(parts[:, -window:], 1)],
+            strict=True,
+        )
+    )
     grew = max(ends, key=lambda part: ends[part][1] - ends[part][0])
     ranks = sorted(analysis.run.ranks.keys() - set(stragglers))
     sampled_as = places.sampled_as(grew)
     place = places.costliest(analysis.run, ranks, sampled_as, thresholds.PLACE_SHARE * share)
-    return [
-        Bottleneck(
-            "slowdown",
-            share,
-            ranks,
-            f"Steps got slower from step {onset} on, from {words.seconds(before)} to {words.seconds(after)}, "
-            f"mainly in {words.activity(grew)}{at(place)}. The first steps' pace would win back {share:.0%}.",
-            [
-                f"From step {onset} on, {words.activity(grew)} grew from "
-                f"{' to '.join(map(words.seconds, ends[grew]))} a step.",
-                f"Those are medians of the first and the last {window} steps.",
-            ],
-            _ADVICE.get(grew, _IN_COMPUTE),
-            place,
-        )
-    ]
+    last = min(segment.stop, analysis.run.window.stop) - 1
+    return Bottleneck(
+        "slowdown",
+        share,
+        ranks,
+        f"Steps got slower from step {onset} on, from {words.seconds(before)} to {words.seconds(after)}, "
+        f"mainly in {words.activity(grew)}{at(place)}. The first steps' pace would win back {share:.0%}.",
+        [
+            f"From step {onset} on, {words.activity(grew)} grew from "
+            f"{' to '.join(map(words.seconds, ends[grew]))} a step.",
+            f"Those are medians of the first and the last {window * stride:.0f} steps.",
+        ],
+        _ADVICE.get(grew, _IN_COMPUTE),
+        place,
+        spells=[[onset, last]],
+        active=last >= analysis.table.last[-1].item(),
+    )
 
 
-def _parts_by_step(analysis: Analysis, stragglers: list[int]) -> dict[int, list[float]]:
+def _parts_over_time(
+    analysis: Analysis, stragglers: list[int], segment: range
+) -> tuple[list[int], Array]:
     """The quickest rank's own time, since one slow rank is a straggler's matter, and the transfer."""
-    found, apart = {}, set(stragglers)
-    for step, rows in analysis.by_step.items():
-        own = [row.own for rank, row in rows.items() if rank not in apart]
-        if step >= thresholds.WARM_UP_STEPS and own:
-            found[step] = [*min(own, key=sum), analysis.waits.transfer.get(step, 0.0)]
-    return found
+    whole = analysis.table
+    table = whole.where(whole.last < segment.stop).since(segment.start + thresholds.WARM_UP_STEPS)
+    if not len(table := table.without(stragglers)):
+        return [], np.zeros(0)
+    quickest = range(len(table)), np.nanargmin(table["own"], 1)
+    transfer = analysis.waits.transfer[whole.first.searchsorted(table.first)]
+    evened = [
+        table.evened(each) for each in (*(table[p][quickest] for p in names.OWN_TIME), transfer)
+    ]
+    return list(evened[0]), np.array([list(each.values()) for each in evened])
 
 
 def _batches_grew(analysis: Analysis, share: float) -> bool:
     """Steps that do more work, as under a ramp of the batch size, are no slower for each item."""
     for rank in analysis.run.ranks.values():
-        first, steps = rank.first_traced, len(rank.durations) and max(rank.durations) + 1
+        first, steps = rank.first_traced, rank.step_count
         for unit, count in rank.totals.items.items() if rank.totals and first else ():
             at_first = first and first.attributes.get(names.STEP_ITEMS + unit)
             if at_first and count and 1 - at_first * steps / count >= share / 2:

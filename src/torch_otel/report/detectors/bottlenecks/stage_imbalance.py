@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from statistics import fmean, median
 
-from torch_otel.model import names
-from torch_otel.report import words
+import numpy as np
+
+from torch_otel.report import arrays, words
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import Bottleneck
 from torch_otel.report.facts import Analysis
@@ -37,10 +38,9 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     evidence = [
         "Forward and backward take "
         + ", ".join(
-            f"{words.seconds(s)} on stage {n}"
-            for n, s in list(work.items())[: thresholds.MOST_EVIDENCE]
+            f"{words.seconds(s)} on stage {n}" for n, s in list(work.items())[: words.SEVERAL]
         )
-        + (", and so on." if len(work) > thresholds.MOST_EVIDENCE else "."),
+        + (", and so on." if len(work) > words.SEVERAL else "."),
     ]
     balancing = f"Balancing the stages would win back {share:.0%} of the run."
     if extra < to_move:  # no one stage stands out above the rest
@@ -85,13 +85,13 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
 
 def _is_always_heavy(analysis: Analysis, stage: int) -> bool:
     """Few steps are replayed, so check on all of them that even its quickest rank is above the rest."""
-    phases = [names.OWN_TIME.index(phase) for phase in ("forward", "backward")]
-    own, others = list[float](), list[float]()
-    for rank, place in analysis.layout.stages.items():
-        times = [
-            sum(row.own[i] for i in phases) for step, row in analysis.rows[rank].items() if step
-        ]
-        if len(times) < thresholds.FEW_STAGE_STEPS:
-            return False
-        (own if place == stage else others).append(median(times))
-    return min(own) - fmean(others) >= thresholds.LATE_S
+    stages = analysis.layout.stages
+    table = analysis.table.since(1).only(stages)
+    times = (table["forward"] + table["backward"]).T
+    if (arrays.known(times) < thresholds.RECURRING).any():
+        return False
+    usual, is_in_it = (
+        arrays.median(times),
+        np.array([stages[rank] == stage for rank in table.ranks]),
+    )
+    return bool(usual[is_in_it].min() - usual[~is_in_it].mean() >= thresholds.LATE_S)

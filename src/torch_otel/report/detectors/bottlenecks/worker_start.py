@@ -6,6 +6,7 @@ from torch_otel.report import words
 from torch_otel.report.detectors.bottleneck import (
     Bottleneck,
     at,
+    from_saving,
     is_worth_fixing,
     line_of,
     who_does,
@@ -18,10 +19,10 @@ from torch_otel.report.facts.steps.loaders import Loader
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     """The first epoch's start is left out, since no fix spares a job that one."""
     loader = Loader(analysis)
-    saving = savings.of(analysis, loader.start_up, stragglers)
+    saving = savings.of(analysis, "first_batch", stragglers, part=loader.start_up)
     if not is_worth_fixing(saving, least_times=1):
         return []
-    times, place = len(saving.by_step), line_of(analysis, saving, ["data"])
+    times, place = saving.times, line_of(analysis, saving, ["data"])
     if loader.workers and not loader.options.get("persistent_workers"):
         fix = "Keeping the workers alive"
         advice = (
@@ -35,10 +36,9 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             "do as a pass begins. A sampler that runs on from epoch to epoch keeps the prefetch full."
         )
     return [
-        Bottleneck(
+        from_saving(
             "worker_start",
-            saving.share,
-            saving.ranks,
+            saving,
             f"{words.sentence(who_does(analysis, saving.ranks, 'wait'))} {words.seconds(saving.seconds / times)} "
             f"for the first batch of each epoch{at(place)}. {fix} would win back about {saving.share:.0%}.",
             [f"That happened in {words.count(times, 'epoch')} after the first.", str(loader)],

@@ -64,8 +64,8 @@ def finding(analysis: Analysis, ranks: list[int], cause: str, summary: str, advi
         )
     if stopped := [n for n, rank in run.ranks.items() if n not in ranks and rank.stop]:
         failure.evidence.append(f"The launcher then stopped {words.rank_list(stopped)}.")
-    traced = {n: run.ranks[n].traced for n in ranks if n in run.ranks}
-    if steps := [analysis.step_number(n, max(own)) for n, own in traced.items() if own]:
+    traced = {n: run.ranks[n].last_traced for n in ranks if n in run.ranks}
+    if steps := [step for span in traced.values() if (step := step_of(analysis, span)) is not None]:
         failure.evidence.append(f"Its last traced step to complete was {min(steps)}.")
     return failure
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.collected.run import Run, Stall, Waiting
-from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.failures import failure_wording
 from torch_otel.report.detectors.finding import Finding, step_of
 from torch_otel.report.facts import Analysis
@@ -33,8 +32,7 @@ def describe(
     """A hang at `call`, with the step that it is in and where `ranks` were."""
     run = analysis.run
     own = {
-        rank: stalls[rank].span.attributes
-        for rank in sorted(ranks & stalls.keys())[: thresholds.MOST_STACKS]
+        rank: stalls[rank].span.attributes for rank in sorted(ranks & stalls.keys())[: words.FEW]
     }
     spans = [stalls[rank].span for rank in (*own, *stalls)]
     spans += filter(None, map(standing_error, run.ranks.values()))
@@ -61,9 +59,7 @@ def describe(
         step,
         {
             str(rank): stack
-            for rank, stack in sorted(stacks_of(run, ranks, stalls).items())[
-                : thresholds.MOST_STACKS
-            ]
+            for rank, stack in sorted(stacks_of(run, ranks, stalls).items())[: words.FEW]
         },
         {"operation": call.operation, "group": call.group, "sequence": call.sequence}
         if call

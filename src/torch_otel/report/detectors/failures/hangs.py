@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from statistics import median
+import numpy as np
 
 from torch_otel.model import names
 from torch_otel.report import words
-from torch_otel.report.collected.run import Run, Stall, Waiting
+from torch_otel.report.collected.run import Stall, Waiting
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.failures.hang_wording import describe, name_of, stacks_of
 from torch_otel.report.detectors.finding import Finding, who
@@ -22,7 +22,9 @@ _FROZEN_ADVICE = (
 
 
 def find(analysis: Analysis) -> list[Finding]:
-    stalls, waiting, absent = state = blocked.of(analysis.run, _patience(analysis.run))
+    stalls, waiting, absent = state = blocked.of(analysis.run, _patience(analysis))
+    if _is_idle(analysis, state):
+        return []
     if not waiting:
         return [_stuck_elsewhere(analysis, stalls)] if stalls else []
     awaited = set().union(*absent.values())
@@ -38,20 +40,28 @@ def find(analysis: Analysis) -> list[Finding]:
     return [_not_arrived(analysis, origins or awaited, state, deadlock=not origins)]
 
 
-def _patience(run: Run) -> float:
+def _is_idle(analysis: Analysis, state: Waits) -> bool:
+    """Training is over, or the job is a server between requests. Either way, no step is held up."""
+    idle = {rank for rank, stall in state.stalls.items() if stall.reason == names.IDLE}
+    if state.waiting and analysis.steps:
+        return False
+    waiters, others = state.waiting.keys(), state.stalls.keys() - state.waiting.keys()
+    return any(ranks and ranks <= idle for ranks in (waiters, others))
+
+
+def _patience(analysis: Analysis) -> float:
     """How long a call whose connection broke must have waited to have been stuck.
 
     The first timeout breaks the others' connections, and so does Ctrl-C.
     """
+    run = analysis.run
     failed = filter(None, map(standing_error, run.ranks.values()))
     if timeouts := [call.seconds for call in failed if timed_out(call)]:
         return min(timeouts) * thresholds.TIMEOUT_SHARE
     if not any(rank.interrupted for rank in run.ranks.values()):
         return float("inf")
-    steps = [seconds for rank in run.ranks.values() for seconds in rank.traced.values()]
-    return max(
-        thresholds.INTERRUPTED_WAIT_S, thresholds.INTERRUPTED_WAIT_STEPS * median(steps or [0])
-    )
+    step = float(np.median(analysis.every_step.pace)) if len(analysis.every_step) else 0.0
+    return max(thresholds.INTERRUPTED_WAIT_S, thresholds.INTERRUPTED_WAIT_STEPS * step)
 
 
 def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadlock: bool) -> Finding:
@@ -59,7 +69,7 @@ def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadloc
     missed = next(call for call, ranks in absent.items() if ranks & origins)
     waiters = [rank for rank, call in waiting.items() if call == missed]
     evidence = [f"{words.sentence(words.rank_list(waiters))} arrived there and waited."]
-    for call, ranks in list(absent.items())[: thresholds.MOST_EVIDENCE]:
+    for call, ranks in list(absent.items())[: words.SEVERAL]:
         if call != missed and ranks:
             held = [rank for rank, other in waiting.items() if other == call]
             evidence.append(

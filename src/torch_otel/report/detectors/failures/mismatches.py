@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.collected.run import Signature
-from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.finding import Finding, step_of, who
 from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.layout import hosts
@@ -20,7 +19,7 @@ def find(analysis: Analysis) -> list[Finding]:
         if any(entry[1] != entries[0][1] for entry in entries):
             first[group] = min(sequence, first.get(group, sequence))
     findings = [_describe(analysis, group, sequence) for group, sequence in sorted(first.items())]
-    if len(findings) <= thresholds.MOST_MISMATCHES:
+    if len(findings) <= words.FEW:
         return findings
     by_cause = defaultdict(list)
     for finding in findings:
@@ -62,11 +61,7 @@ def _describe(analysis: Analysis, group: str, sequence: int) -> Finding:
         else f"{who(run, odd)} issued {_name(runner_up)} {where}, where "
         f"{words.rank_list(sides[usual])} issued {_name(usual)}."
     )
-    stalls = {
-        rank: stall.span
-        for rank in odd[: thresholds.MOST_STACKS]
-        if (stall := run.ranks[rank].stall)
-    }
+    stalls = {rank: stall.span for rank in odd[: words.FEW] if (stall := run.ranks[rank].stall)}
     return Finding(
         "mismatch",
         odd,
@@ -76,7 +71,7 @@ def _describe(analysis: Analysis, group: str, sequence: int) -> Finding:
         "Look for a collective under a condition, or a tensor shape, that differs between ranks.",
         [
             f"{words.sentence(words.rank_list(r))}: {_name(s)}."
-            for s, r in list(sides.items())[: thresholds.MOST_EVIDENCE]
+            for s, r in list(sides.items())[: words.SEVERAL]
         ],
         step_of(analysis, next(iter(stalls.values()), None)),
         {str(rank): str(span.attributes.get(names.STACK, "")) for rank, span in stalls.items()},

@@ -9,17 +9,17 @@ from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.finding import Finding
 from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.layout import hosts
-from torch_otel.report.facts.steps import spread
-from torch_otel.report.facts.steps.spread import Standing
+from torch_otel.report.facts.steps import lateness
+from torch_otel.report.facts.steps.lateness import Standing
 
 
 def stands_out(standing: Standing) -> bool:
-    return standing.excess >= max(thresholds.LATE_S, thresholds.OUTLIER_SHARE * standing.period)
+    return standing.excess >= max(thresholds.LATE_S, thresholds.BOTTLENECK_SHARE * standing.period)
 
 
 def find(analysis: Analysis, findings: list[Finding]) -> list[dict[str, Any]]:
     """Stragglers and ranks far above their peers, the slowest first. A whole host is one entry."""
-    standings = spread.by_rank(analysis)
+    standings = lateness.standings(analysis)
     slow = {rank for each in findings if each.kind == "straggler" for rank in each.ranks}
     slow = {rank for rank, each in standings.items() if rank in slow or stands_out(each)}
     by_host = hosts.ranks_by_host(analysis.run)

@@ -18,7 +18,7 @@ def explain(analysis: Analysis, straggler: Finding) -> Finding:
     load = plan.heaviest(analysis.run)
     if not (load and is_the_cause(analysis, straggler.ranks[0], straggler.cause)):
         return straggler
-    tables = load.tables[: thresholds.MOST_TABLES]
+    tables = load.tables[: words.FEW]
     listed = ", ".join(f"{name} ({words.seconds(seconds)})" for name, seconds in tables)
     straggler.summary = f"{straggler.summary[:-1]}, and the sharding plan is the cause."
     straggler.evidence.insert(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch_otel.model import names
+from torch_otel.model.step_table import COLUMNS, TICKS_A_SECOND
 from torch_otel.report import words
 from torch_otel.report.collected.run import Rank, Run
 
@@ -78,9 +78,12 @@ def summarize(run: Run) -> dict[str, Any] | None:
 
 def _model_time(rank: Rank) -> float | None:
     """Its own time in forward and backward, which holds the dense layers too."""
-    phases = [names.OWN_TIME.index(phase) for phase in ("forward", "backward")]
-    times = [sum(row.own[index] for index in phases) for step, row in rank.rows.items() if step]
-    return fmean(times) if times else None
+    steps = rank.steps.singles.pick(rank.steps.singles.first > 0).sums
+    steps = steps[steps[:, COLUMNS.index("unmeasured")] == 0]
+    ticks = sum(
+        steps[:, COLUMNS.index(phase)].sum(dtype=float) for phase in ("forward", "backward")
+    )
+    return float(ticks) / len(steps) / TICKS_A_SECOND if len(steps) else None
 
 
 def _warnings(run: Run, assumed: str | None) -> list[str]:

@@ -5,25 +5,24 @@ from __future__ import annotations
 import contextlib
 from bisect import bisect_right
 
-from torch_otel.model import names, outline
+from torch_otel.model import outline
 from torch_otel.model.outline import Outline
-from torch_otel.report.collected.run import Row
 from torch_otel.report.collected.traced_steps import TracedStep
 
 _EDGE_SHARE = 0.02
 """Times from different streams disagree a little, so a call may seem to reach into a phase."""
 
 
-def of(step: TracedStep, row: Row | None) -> Outline | None:
-    """None where spans were left out, or the outline is damaged."""
+def of(step: TracedStep, own: float) -> Outline | None:
+    """`own` is its own time in phases. None where spans were left out, or the outline is damaged."""
     if step.packed is None:
-        return _from_spans(step, row) if step.whole else None
+        return _from_spans(step, own) if step.whole else None
     with contextlib.suppress(ValueError):
         return outline.unpack(step.packed)
     return None
 
 
-def _from_spans(step: TracedStep, row: Row | None) -> Outline:
+def _from_spans(step: TracedStep, own: float) -> Outline:
     """Spans don't say where a rank waited, so that follows from their order.
 
     The first phase that begins after a call has ended depends on it, unless it is a send. A call
@@ -39,7 +38,6 @@ def _from_spans(step: TracedStep, row: Row | None) -> Outline:
         for request, sequence, start, end in sorted(step.calls, key=lambda call: call[2])
     ]
     in_phases = sum(end - start for _, start, end in phases)
-    own = sum(row.own[: len(names.PHASES)]) if row else 0.0
     waits_inside = in_phases - own > _EDGE_SHARE * in_phases
     starts, waits = [start for _, start, _ in phases], []
     buckets: dict[int, list[int]] = {}

@@ -10,13 +10,18 @@ apart, and such steps keep the offset that the steps around them have.
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
 
-from torch_otel.report.collected.run import Anchor, Row
+import numpy as np
+
+from torch_otel.model.step_table import COLUMNS
+from torch_otel.report.arrays import Array
+from torch_otel.report.collected.rank_steps import RankSteps, Rows
+
+Anchor = tuple[int, int]
+"""The group and sequence number of a step's last collective on its largest group."""
 
 
 class Numbering:
@@ -41,30 +46,40 @@ class Numbering:
 
     def shared(self, own: int) -> int | None:
         """None for a step between two matches whose offsets differ: it could follow either."""
-        index = bisect_left(self._own, own)
-        if index == len(self._own):
-            return own + self._offsets[-1]
-        if self._own[index] == own or self._offsets[max(index - 1, 0)] == self._offsets[index]:
-            return own + self._offsets[index]
-        return None
+        if len(self._own) == 1:
+            return own
+        before, after, is_match = self._around(np.array([own]))
+        return own + int(after[0]) if is_match[0] or before[0] == after[0] else None
 
-    def comparable(self, rows: dict[int, Row]) -> dict[int, Row]:
-        """By shared number. A step that took in several of its peers' would look slow, and is left out."""
-        if not any(self._offsets):
-            return rows
-        jumps = zip(self._own[1:], pairwise(self._offsets), strict=True)
-        merged = {own for own, (before, after) in jumps if after > before}
-        return {
-            step: row
-            for own, row in rows.items()
-            if own not in merged and (step := self.shared(own)) is not None
-        }
+    def nearest(self, own: Array) -> Array:
+        """The same, with a guess for those."""
+        return np.asarray(own + self._around(own)[1])
+
+    def renumbered(self, steps: RankSteps) -> Rows:
+        """A step that took in several of its peers' would look slow, and counts as unmeasured."""
+        singles, rolled = steps.singles, steps.roll_ups()
+        if any(self._offsets):
+            before, after, is_match = self._around(singles.first)
+            values = singles.sums.copy()
+            values[is_match & (after > before), COLUMNS.index("unmeasured")] = 1
+            singles = Rows.singles(singles.first + after, values).pick(is_match | (before == after))
+            # Roll-ups can only move by whole lengths, or they would overlap all their peers'.
+            length = (rolled.last - rolled.first).max(initial=0) + 1
+            by = round(self._offsets[1] / length) * length
+            rolled = rolled._replace(first=rolled.first + by, last=rolled.last + by)
+        return Rows.joined(rolled.pick(rolled.first >= 0), singles)
+
+    def _around(self, own: Array) -> tuple[Array, Array, Array]:
+        """The offsets before each step and from it on, and whether it is a match itself."""
+        index, last = np.searchsorted(self._own, own), len(self._own) - 1
+        offsets = np.array(self._offsets)
+        is_match = np.array(self._own)[index.clip(max=last)] == own
+        return offsets[(index - 1).clip(0)], offsets[index.clip(max=last)], is_match
 
 
-def line_up(rows: Mapping[int, Mapping[int, Row]]) -> dict[int, Numbering]:
-    """A numbering for each rank, given its rows by its own step numbers."""
-    numberings = {rank: Numbering() for rank in rows}
-    holders, order = _shared_anchors(rows)
+def line_up(ranks: Mapping[int, RankSteps]) -> dict[int, Numbering]:
+    numberings = {rank: Numbering() for rank in ranks}
+    holders, order = ({}, []) if _agree(ranks) else _shared_anchors(ranks)
     for anchor in order:
         # Steps that some rank took alone don't count, so the rank that took fewest sets the number.
         # But a step that communicated on this group does count, even if a peer merged it away.
@@ -79,21 +94,30 @@ def line_up(rows: Mapping[int, Mapping[int, Row]]) -> dict[int, Numbering]:
     return numberings
 
 
+def _agree(ranks: Mapping[int, RankSteps]) -> bool:
+    """Whether equal anchors have equal numbers, as nearly always."""
+    listed = (np.c_[each.anchors, each.singles.first] for each in ranks.values())
+    known = np.concatenate([np.zeros((0, 3), int), *listed])
+    known = known[known[:, 1] > 0]
+    differs = np.diff(known[np.lexsort(known.T[1::-1])], axis=0) != 0
+    return not (differs[:, 2] & ~differs[:, :2].any(1)).any()
+
+
 def _shared_anchors(
-    rows: Mapping[int, Mapping[int, Row]],
+    ranks: Mapping[int, RankSteps],
 ) -> tuple[dict[Anchor, dict[int, tuple[int, int]]], list[Anchor]]:
     """The anchors that several ranks have, and an order of them that is every rank's order.
 
     For each anchor and rank it gives the rank's step, and how many of its steps were anchored on
     that group since its previous shared anchor, this step included.
     """
-    first_steps = {rank: _first_steps(own) for rank, own in rows.items()}
+    first_steps = {rank: _first_steps(own) for rank, own in ranks.items()}
     counts = Counter(anchor for steps in first_steps.values() for anchor in steps)
     holders: dict[Anchor, dict[int, tuple[int, int]]] = defaultdict(dict)
     earlier: dict[Anchor, set[Anchor]] = defaultdict(set)
     for rank, steps in first_steps.items():
         previous: list[Anchor] = []
-        groups: list[str] = []
+        groups: list[int] = []
         for anchor, step in steps.items():
             groups.append(anchor[0])
             if counts[anchor] > 1:
@@ -106,10 +130,12 @@ def _shared_anchors(
         return {}, []
 
 
-def _first_steps(rows: Mapping[int, Row]) -> dict[Anchor, int]:
+def _first_steps(own: RankSteps) -> dict[Anchor, int]:
     """The first step that has each anchor, in the order of the steps."""
     steps: dict[Anchor, int] = {}
-    for step in sorted(rows):
-        if (anchor := rows[step].anchor) is not None:
-            steps.setdefault(anchor, step)
+    for step, (group, sequence) in zip(
+        own.singles.first.tolist(), own.anchors.tolist(), strict=True
+    ):
+        if sequence:
+            steps.setdefault((group, sequence), step)
     return steps

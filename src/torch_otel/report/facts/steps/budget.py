@@ -5,10 +5,16 @@ from __future__ import annotations
 from statistics import fmean
 from typing import NamedTuple
 
-from torch_otel.model import names
+import numpy as np
+
+from torch_otel.model import names, step_table
 from torch_otel.model.public import public
-from torch_otel.report.collected.run import Rank, Run
+from torch_otel.report import arrays
+from torch_otel.report.collected.run import EVERY_STEP, Rank, Run
 from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps.table import Table
+from torch_otel.report.facts.steps.waiting import Waits
+from torch_otel.report.facts.stops.endings import standing_error, standing_stall
 
 PARTS = (
     "compute",
@@ -19,6 +25,7 @@ PARTS = (
     *names.INTERRUPTIONS,
     "gc",
     "other",
+    "paused",
 )
 
 
@@ -36,28 +43,68 @@ class Budget(NamedTuple):
     restart: float
     """From the start of the run's first attempt to the start of this one, less the time in steps."""
     goodput: float
+    stalled: float = 0.0
+    """For how long it has hung since its last step."""
 
 
-def of(analysis: Analysis, earlier: list[Run]) -> Budget | None:
-    """None for an older folder, and for a run with no steps."""
-    ranks = _accounted(analysis.run)
-    if not ranks:
+def of(analysis: Analysis, earlier: list[Run], *, is_hung: bool = False) -> Budget | None:
+    """None for a run with no steps, or no totals."""
+    run = analysis.run
+    if not (ranks := _accounted(run)):
         return None
-    parts = dict.fromkeys(PARTS, 0.0) | {
-        a: _mean(ranks, names.RUN_TIME + a) for a in names.ACTIVITIES
-    }
-    waited, parts["communication"] = parts["communication"], 0.0
-    for part, share in analysis.waits.shares(analysis.run.earlier_waits).items():
-        parts[part] += waited * share
-    wall, setup = sum(parts.values()), _mean(ranks, names.RUN_TIME + "setup")
-    if wall <= 0:
+    if is_whole := run.window == EVERY_STEP:
+        spent = {activity: _mean(ranks, names.RUN_TIME + activity) for activity in names.ACTIVITIES}
+        parts = _with_waiting_split(spent, analysis.waits)
+    else:
+        parts = of_steps(analysis, analysis.every_step)
+    if (wall := sum(parts.values())) <= 0:
         return None
-    restart = 0.0
-    if earlier:
-        since_first = process_start(analysis.run) - min(map(process_start, earlier))
+    setup, teardown = (
+        _mean(ranks, n) * is_whole for n in (names.RUN_TIME + "setup", names.RUN_TEARDOWN)
+    )
+    restart = stalled = 0.0
+    if earlier and is_whole:
+        since_first = process_start(run) - min(map(process_start, earlier))
         restart = max(since_first - sum(map(seconds_in_steps, earlier)), 0.0)
-    goodput = parts["compute"] / (wall + setup + restart)
-    return Budget(wall, parts, setup, _mean(ranks, names.RUN_TEARDOWN), restart, goodput)
+    if is_hung:
+        stalled = fmean(map(_seconds_hung, ranks))
+        # A rank that has exited counted that time as teardown.
+        twice = fmean(min(_seconds_hung(r), r.summary.get(names.RUN_TEARDOWN, 0)) for r in ranks)
+        setup, teardown = setup - twice * is_whole, teardown - twice * is_whole
+    goodput = parts["compute"] / (wall + setup + restart + stalled)
+    return Budget(wall, parts, setup, teardown, restart, goodput, stalled)
+
+
+def of_steps(analysis: Analysis, table: Table) -> dict[str, float]:
+    """The mean rank's seconds in these rows, by part."""
+
+    def total(*columns: str) -> float:
+        by_rank = sum(table.weights @ np.nan_to_num(table[column]) for column in columns)
+        return float(np.sum(by_rank) / max(np.sum(arrays.known(table["period"].T) > 0), 1))
+
+    spent = {
+        activity: total(activity) for activity in names.ACTIVITIES if activity in step_table.PARTS
+    }
+    spent["compute"] = total(*names.COMPUTE, "preparing", "unknown")
+    spent["other"] -= total("preparing")
+    spent["communication"] = total("waiting")
+    return _with_waiting_split(spent, analysis.waits_in(table))
+
+
+def _with_waiting_split(spent: dict[str, float], waits: Waits) -> dict[str, float]:
+    parts = dict.fromkeys(PARTS, 0.0) | spent | {"communication": 0.0}
+    for part, share in waits.shares().items():
+        parts[part] += spent["communication"] * share
+    return parts
+
+
+def _seconds_hung(rank: Rank) -> float:
+    """From its last progress to its last word."""
+    stall = standing_stall(rank)
+    if (stuck := stall.span if stall else standing_error(rank)) is None:
+        return 0.0
+    words = filter(None, (stuck, standing_error(rank), rank.exit, rank.launchers_word))
+    return (max(span.end for span in words) - stuck.start) / 1e9
 
 
 def _accounted(run: Run) -> list[Rank]:

@@ -8,73 +8,68 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median_low
 from typing import NamedTuple
 
+import numpy as np
+
+from torch_otel.report import arrays
+from torch_otel.report.arrays import Array
 from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps.table import Table
 
 
-class Lateness(NamedTuple):
-    """One rank against the other members of a group in one step, in seconds."""
+class Standing(NamedTuple):
+    """One rank's means, in seconds a step."""
 
-    step: int
+    own: float
     excess: float
-    """Own time beyond that of the typical other member."""
+    """Beyond the typical other rank that does the same work. 0 if there is none."""
     period: float
-    peer: int
-    """The typical other member."""
-    members: list[int]
 
 
-def groups(analysis: Analysis) -> Iterator[list[int]]:
-    """Ranks that can be compared: they do the same work, and communicate in their steps."""
-    run, layout = analysis.run, analysis.layout
+def groups(analysis: Analysis) -> Iterator[Table]:
+    """Ranks that do the same work and communicate in their steps. The first step is warm-up."""
+    run, table = analysis.run, analysis.table.since(1)
     memberships = {frozenset(run.members[group]) for group in run.step_groups}
-    if layout.stages or not memberships:  # the pipelines hold all of a stage's replicas together
+    if analysis.layout.stages or not memberships:  # pipelines hold a stage's replicas together
         memberships = {frozenset(run.ranks)}
     for members in memberships:
-        by_work = defaultdict(list)
-        for rank in sorted(members):
-            if analysis.rows.get(rank):
-                by_work[layout.work_of(rank)].append(rank)
-        yield from (peers for peers in by_work.values() if len(peers) > 1)
+        for alike in _by_work(analysis, members & run.ranks.keys()):
+            peers = table.only(alike)
+            if len(peers := peers.where(arrays.known(peers["own"]) > 1)):
+                yield peers
 
 
-def lead(analysis: Analysis, rank: int, late: Lateness, fixed: set[int]) -> float:
-    """How much of a rank's excess would go if the `fixed` ranks were typical: the next slowest is left."""
-    own = sum(analysis.rows[rank][late.step].own)
-    others = (
-        analysis.rows[member].get(late.step) for member in late.members if member not in fixed
-    )
-    return max(min([late.excess, *(own - sum(row.own) for row in others if row)]), 0.0)
+def queued(table: Table) -> Array:
+    """What waiting for a core cost. A host that is held up costs only what its device idles."""
+    most = np.where(table["on_device"] > 0, table["device_idle"], table["own"])
+    return np.asarray(np.minimum(table["queued"], most))
 
 
-def by_rank(analysis: Analysis, members: list[int]) -> dict[int, list[Lateness]]:
-    """Each member's lateness in every step that another member has too, in order."""
-    stages = analysis.layout.stages
-    later = [rank for rank in members if stages.get(rank)]
-    if 0 < len(later) < len(members):
-        # A first stage computes no gradient for its input, so it is no yardstick for the others.
-        first = {
-            rank: each for rank, each in _compare(analysis, members).items() if rank not in later
-        }
-        return first | _compare(analysis, later)
-    return _compare(analysis, members)
+def excess(table: Table, seconds: Array) -> Array:
+    """Beyond the typical other rank's."""
+    # A rank that merges steps has fewer and longer ones in a roll-up, so those go by their share.
+    scale = arrays.ratio(table.pace[:, None], table["period"])
+    seconds = seconds * np.where((table.last > table.first)[:, None], scale, 1)
+    return np.asarray(seconds - arrays.median_of_others(seconds))
 
 
-def _compare(analysis: Analysis, members: list[int]) -> dict[int, list[Lateness]]:
-    by_step: dict[int, list[tuple[float, int]]] = defaultdict(list)
-    for rank in members:
-        for step, row in analysis.rows[rank].items():
-            by_step[step].append((sum(row.own), rank))
-    series: dict[int, list[Lateness]] = defaultdict(list)
-    for step in sorted(by_step):
-        ordered = sorted(by_step[step])
-        if step == 0 or len(ordered) < 2:  # the first step is warm-up
-            continue
-        period = median_low(analysis.rows[rank][step].period for _, rank in ordered)
-        middles = (len(ordered) - 2) // 2, (len(ordered) - 1) // 2  # of the others
-        for place, (own, rank) in enumerate(ordered):
-            (low, peer), (high, _) = (ordered[middle + (place <= middle)] for middle in middles)
-            series[rank].append(Lateness(step, own - (low + high) / 2, period, peer, members))
-    return series
+def standings(analysis: Analysis, since_step: int = 1) -> dict[int, Standing]:
+    found = {}
+    for alike in _by_work(analysis, frozenset(analysis.run.ranks)):
+        table = analysis.table.since(since_step).only(alike)
+        own = table.mean("own")
+        beyond = np.nan_to_num(own - arrays.median_of_others(own))
+        for rank, figures in zip(
+            table.ranks, np.c_[own, beyond, table.mean("period")], strict=True
+        ):
+            if not np.isnan(figures[0]):
+                found[rank] = Standing(*figures.tolist())
+    return dict(sorted(found.items()))
+
+
+def _by_work(analysis: Analysis, ranks: frozenset[int]) -> list[list[int]]:
+    by_work = defaultdict(list)
+    for rank in ranks:
+        by_work[analysis.layout.work_of(rank)].append(rank)
+    return list(by_work.values())

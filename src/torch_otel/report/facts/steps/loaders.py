@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from statistics import median
 from typing import Any
 
+import numpy as np
+
 from torch_otel.model import names
-from torch_otel.report.collected.run import Row
+from torch_otel.report import arrays
+from torch_otel.report.arrays import Array
 from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps.table import Table
 
 
 class Loader:
@@ -25,13 +28,16 @@ class Loader:
         )
         self.options: dict[str, Any] = next(filter(None, described), {})
         self.workers: int | None = self.options.get("num_workers")
-        rows = (row for by_rank in analysis.by_step.values() for row in by_rank.values())
-        later = [row.seconds_in("data") for row in rows if not row.first_batch]
+        table = analysis.table.one_by_one()
+        later = table["data"][table["first_batch"] == 0]
         # With one batch to a pass and no workers to start, all of the wait is the batch's own cost.
-        self.usual_wait = median(later) if later else 0.0 if self.workers else float("inf")
+        self._usual_wait = np.median(later) if len(later) else 0.0 if self.workers else np.inf
 
-    def start_up(self, row: Row) -> float:
-        return max(row.first_batch - self.usual_wait, 0.0)
+    def start_up(self, table: Table) -> Array:
+        """What first batches take beyond the usual wait."""
+        beyond = (table.peak("first_batch") - self._usual_wait).clip(0)
+        share = np.nan_to_num(arrays.ratio(beyond, table.peak("first_batch")))
+        return np.asarray(table["first_batch"] * share)
 
     def __str__(self) -> str:
         dataset = f" over {self.options['dataset']}" if "dataset" in self.options else ""

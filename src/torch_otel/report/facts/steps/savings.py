@@ -2,50 +2,66 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from torch_otel.report.collected.run import Row
+import numpy as np
+
+from torch_otel.report import arrays
+from torch_otel.report.arrays import Array
 from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.steps.table import Table
 
 
 class Saving(NamedTuple):
-    """Over the steps that have rows."""
+    """Over the steps that were measured."""
 
-    seconds: float
+    table: Table
+    """The rows that were looked at."""
+    by_row: Array
+    """In seconds a step."""
+    peaks: Array
+    """By row, the most that one step would save."""
     share: float
     """Of the run's wall time."""
-    steps: int
-    """Those that were looked at."""
-    by_step: dict[int, float]
-    """For the steps that would save anything."""
     ranks: list[int]
     """Those that spend at least half as long on it as the rank that spends most."""
 
+    @property
+    def seconds(self) -> float:
+        return float(self.table.weights @ self.by_row)
+
+    @property
+    def steps(self) -> int:
+        return self.table.steps
+
+    @property
+    def times(self) -> int:
+        """In how many steps it happened. For a roll-up, in at least how many."""
+        return round(float(np.nansum(arrays.ratio(self.table.weights * self.by_row, self.peaks))))
+
 
 def of(
-    analysis: Analysis, spent: Callable[[Row], float], apart: Collection[int] = (), since: int = 1
+    analysis: Analysis,
+    column: str,
+    apart: Collection[int] = (),
+    *,
+    part: Callable[[Table], Array] | None = None,
+    since: int = 1,
 ) -> Saving:
-    """From step `since` on, and as if the ranks that are set `apart` were not there.
+    """Of a column or a `part` of it, from step `since` on, as if the ranks set `apart` weren't there.
 
     A step is as long as its busiest rank makes it, so only that rank's time is saved. A pipeline's
     stages run one after another, so there any rank's is.
     """
-    by_step, by_rank, steps = {}, defaultdict[int, float](float), 0
-    for step, all_rows in analysis.by_step.items():
-        rows = [(rank, row, spent(row)) for rank, row in all_rows.items() if rank not in apart]
-        if step < since or not rows:
-            continue
-        steps += 1
-        if not (saved := max(seconds for _, _, seconds in rows)) > 0:
-            continue
-        if not analysis.layout.stages:
-            busy = [(sum(row.own) + row.interrupted, seconds) for _, row, seconds in rows]
-            saved = max(busy)[0] - max(own - seconds for own, seconds in busy)
-        by_step[step] = saved
-        for rank, _, seconds in rows:
-            by_rank[rank] += seconds
-    total, most = sum(by_step.values()), max(by_rank.values(), default=0.0)
-    ranks = sorted(rank for rank, seconds in by_rank.items() if seconds >= most / 2)
-    return Saving(total, total / analysis.covered if total else 0.0, steps, by_step, ranks)
+    table = analysis.table.since(since).without(apart)
+    spent, busy = part(table) if part else table[column], table["own"] + table["interrupted"]
+    saved = arrays.most(spent)
+    if not analysis.layout.stages:
+        saved = arrays.most(busy) - arrays.most(busy - spent)
+    saved = np.nan_to_num(saved).clip(0)
+    peaks = np.fmin(arrays.most(table.peak(column)), table.weights * saved)
+    by_rank = table.weights @ np.nan_to_num(spent)
+    ranks = np.array(table.ranks, int)[by_rank >= by_rank.max(initial=0) / 2].tolist()
+    share = float(table.weights @ saved) / (analysis.table.seconds or 1.0)
+    return Saving(table, saved, np.fmax(peaks, saved), share, ranks)

@@ -3,68 +3,56 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from torch_otel.model import names
-from torch_otel.report.collected.run import Rank, Row, Run
-from torch_otel.report.facts.percentiles import percentiles
+from torch_otel.report.arrays import percentiles
+from torch_otel.report.facts import Analysis
+
+_RARE = (names.GRAPH_PHASE, "paused")
 
 
-def waiting(row: Row) -> float:
-    """The seconds that it is known to have waited. Older folders know that only inside the step."""
-    return row.exposed if row.pauses is None else row.pauses.waiting
+def summarize(analysis: Analysis) -> list[dict[str, Any]]:
+    """An entry a rank. Means leave out the first step, which is warm-up, and percentiles roll-ups."""
+    run, every, table = analysis.run, analysis.every_step, analysis.table
+    table = table.since(1) if len(table) > 1 else table
+    parts = (*names.CAUSES, names.GRAPH_PHASE, *names.PAUSES)
+    means = {name: table.mean(name).tolist() for name in (*parts, "on_device", "device_idle")}
+    durations, traced = (every.one_by_one() or every)["duration"], _traced_phases(analysis)
+    counts = every.weights @ ~np.isnan(every["period"])
 
+    def phases(place: int) -> dict[str, float | None]:
+        found = {p: means[p][place] for p in parts if means[p][place] or p not in _RARE}
+        return found | dict.fromkeys(() if run.is_itemized else names.INTERRUPTIONS)
 
-def most_waiting(row: Row) -> float:
-    """The longest that it can have waited. In older folders, this takes in any checkpoint."""
-    return max(row.period - sum(row.own), 0) if row.pauses is None else row.pauses.waiting
-
-
-def summarize(run: Run) -> list[dict[str, Any]]:
-    """An entry a rank, over all of its own steps."""
-    traced = _traced_phases(run)
     return [
         {
             "rank": number,
-            "host": rank.host,
-            "steps": len(durations := rank.durations),
-            "step_time": percentiles(durations.values()),
-            "phases": _mean_parts(rank, alone=run.world_size == 1) or traced[number],
-            "device_idle": _mean_idle(rank),
-            "memory": rank.memory,
+            "host": run.ranks[number].host,
+            "steps": round(counts[place]),
+            "step_time": percentiles(durations[:, place]),
+            "phases": phases(place) if is_measured else traced[number],
+            "device_idle": means["device_idle"][place]
+            if is_measured and means["on_device"][place]
+            else None,
+            "memory": run.ranks[number].memory,
         }
-        for number, rank in sorted(run.ranks.items())
+        for place, number in enumerate(every.ranks)
+        for is_measured in [not np.isnan(means["waiting"][place])]
     ]
 
 
-def _mean_idle(rank: Rank) -> float | None:
-    idle = [row.device_idle for step, row in rank.rows.items() if step]
-    known = [seconds for seconds in idle if seconds is not None]
-    return fmean(known) if known else None
-
-
-def _mean_parts(rank: Rank, *, alone: bool) -> dict[str, float | None]:
-    """Means that leave out the first step, which is warm-up. None is a part that wasn't recorded."""
-    rows = [row for step, row in rank.rows.items() if step or len(rank.rows) == 1]
-    if not rows:
-        return {}
-    parts: dict[str, float | None] = {
-        cause: fmean(row.own[index] for row in rows) for index, cause in enumerate(names.CAUSES)
-    }
-    if graph := fmean(row.own[names.OWN_TIME.index(names.GRAPH_PHASE)] for row in rows):
-        parts[names.GRAPH_PHASE] = graph
-    if recorded := [row.pauses for row in rows if row.pauses is not None]:
-        means = map(fmean, zip(*recorded, strict=True))
-        return parts | dict(zip(names.HISTORY_PAUSES, means, strict=True))
-    waited = 0.0 if alone else fmean(map(waiting, rows))
-    return parts | {"waiting": waited} | dict.fromkeys(names.INTERRUPTIONS)
-
-
-def _traced_phases(run: Run) -> dict[int, dict[str, float]]:
-    """For ranks with no rows: the mean of each phase's spans, which include any waiting."""
-    means: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(names.PHASES, 0.0))
-    for (number, step, phase), seconds in run.phases.items():
-        if step in (traced := run.ranks[number].traced):
-            means[number][phase] += seconds / len(traced)
-    return means
+def _traced_phases(analysis: Analysis) -> dict[int, dict[str, float]]:
+    """For ranks with no measured step: the mean of each phase's spans, which include any waiting."""
+    seconds: dict[int, dict[str, float]] = defaultdict(lambda: dict.fromkeys(names.PHASES, 0.0))
+    steps = defaultdict(set)
+    for step, bars in analysis.timelines.items():
+        for bar in bars:
+            if bar.name in names.PHASES and step < analysis.step_counts[bar.rank]:
+                seconds[bar.rank][bar.name] += (bar.end - bar.start) / 1e9
+                steps[bar.rank].add(step)
+    for rank, phases in seconds.items():
+        phases.update({phase: each / len(steps[rank]) for phase, each in phases.items()})
+    return seconds

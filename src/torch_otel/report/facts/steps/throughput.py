@@ -6,30 +6,32 @@ from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Any
 
-from torch_otel.model import names
-from torch_otel.report.collected.run import Rank, Run
+import numpy as np
+
+from torch_otel.model import names, step_table
+from torch_otel.report.collected.run import EVERY_STEP, Rank, Run, Totals
+from torch_otel.report.facts import Analysis
 
 
-def summarize(run: Run, replicas: list[set[int]]) -> dict[str, Any]:
+def summarize(analysis: Analysis) -> dict[str, Any]:
     """By unit, the job's rate, and the same after warm-up and over whole epochs.
 
     The ranks of a replica work on the same samples. Some may not load them, so it counts its highest.
     """
+    run, totals = analysis.run, _totals(analysis)
     rates: dict[str, float] = defaultdict(float)
     steady: dict[str, list[float | None]] = defaultdict(list)
     counting: Counter[str] = Counter()
     estimated: set[str] = set()
-    for replica in replicas:
+    for replica in analysis.layout.replicas():
         highest: dict[str, tuple[float, float | None]] = {}
-        for rank in map(run.ranks.__getitem__, replica):
-            if rank.totals is not None:
-                items, seconds = rank.totals.items, rank.totals.seconds
-            else:
-                items, seconds = _typical_step(rank)
-                estimated.update(items)
+        for number in replica & totals.keys():
+            rank, (_, seconds, items, is_estimate) = run.ranks[number], totals[number]
+            estimated.update(items if is_estimate else ())
             for unit, count in items.items() if seconds > 0 else ():
                 if unit not in highest or count / seconds > highest[unit][0]:
-                    highest[unit] = count / seconds, _after_warm_up(rank, unit, count, seconds)
+                    later = _after_warm_up(rank, unit, count, seconds)
+                    highest[unit] = count / seconds, later if run.window == EVERY_STEP else None
         for unit, (rate, steady_rate) in highest.items():
             steady[unit].append(steady_rate)
             rates[unit] += rate
@@ -47,16 +49,14 @@ def summarize(run: Run, replicas: list[set[int]]) -> dict[str, Any]:
     }
 
 
-def items_per_step(run: Run, replicas: list[set[int]]) -> dict[str, float]:
+def items_per_step(analysis: Analysis) -> dict[str, float]:
     """By unit, the whole job's."""
     found: Counter[str] = Counter()
-    for replica in replicas:
+    for replica in analysis.layout.replicas():
         highest: Counter[str] = Counter()
-        for rank in map(run.ranks.__getitem__, replica):
-            items, steps = (
-                (rank.totals.items, rank.step_count) if rank.totals else (_typical_step(rank)[0], 1)
-            )
-            highest |= Counter({unit: count / max(steps, 1) for unit, count in items.items()})
+        for rank in map(analysis.run.ranks.__getitem__, replica):
+            items = rank.totals.items if rank.totals else {}
+            highest |= Counter({unit: n / max(rank.step_count, 1) for unit, n in items.items()})
         found += highest
     return dict(found)
 
@@ -86,17 +86,17 @@ def _after_warm_up(rank: Rank, unit: str, count: float, seconds: float) -> float
     return (count - before) / rest if rest > 0 else None
 
 
-def _typical_step(rank: Rank) -> tuple[dict[str, float], float]:
-    """For older folders: the mean items of a traced step, and the mean seconds of any step.
-
-    Traced steps' own durations won't do. A slow step is traced for being slow, and the gaps between
-    steps are in none of them.
-    """
-    first, last = rank.first_traced, rank.last_traced
-    if first is None or last is None:
-        return {}, 0.0
-    items = {unit: count / len(rank.traced) for unit, count in rank.items.items()}
-    if rank.rows:
-        return items, fmean(row.period for row in rank.rows.values())
-    steps = last.attributes[names.STEP_NUMBER] - first.attributes[names.STEP_NUMBER] + 1
-    return items, (last.end - first.start) / 1e9 / max(steps, 1)
+def _totals(analysis: Analysis) -> dict[int, Totals]:
+    """By rank. Only the step table can give them for a part of the run."""
+    if analysis.run.window == EVERY_STEP:
+        return {number: rank.totals for number, rank in analysis.run.ranks.items() if rank.totals}
+    table = analysis.every_step
+    sums = {c: table.weights @ np.nan_to_num(table[c]) for c in ("period", *step_table.ITEMS)}
+    return {
+        rank: Totals(
+            0,
+            float(sums["period"][at]),
+            {u: float(sums[u][at]) for u in step_table.ITEMS if sums[u][at]},
+        )
+        for at, rank in enumerate(table.ranks)
+    }

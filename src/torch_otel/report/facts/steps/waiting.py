@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from torch_otel.model import names
 from torch_otel.model.outline import Outline, Request
-from torch_otel.report.collected.run import Row
+from torch_otel.report import arrays
+from torch_otel.report.arrays import Array
 from torch_otel.report.facts.layout.grouping import Layout
+from torch_otel.report.facts.steps.table import Table
 
 
 class Waits(NamedTuple):
@@ -17,13 +21,13 @@ class Waits(NamedTuple):
 
     seconds: dict[str, float]
     """All the ranks' waiting, by the part of the budget that it belongs to."""
-    transfer: dict[int, float]
-    """By step, the seconds that even the last rank to arrive waited for collectives."""
+    transfer: Array
+    """By row, the seconds a step that even the last rank to arrive waited for collectives."""
 
-    def shares(self, earlier: Mapping[str, float]) -> dict[str, float]:
-        """Of these seconds and those of `earlier` steps together. With none, all is communication."""
-        known = Counter(self.seconds) + Counter(earlier)
-        return {part: s / known.total() for part, s in known.items()} or {"communication": 1.0}
+    def shares(self) -> dict[str, float]:
+        """With none, all is communication."""
+        total = sum(self.seconds.values())
+        return {p: s / total for p, s in self.seconds.items()} if total else {"communication": 1.0}
 
 
 class Wait(NamedTuple):
@@ -36,32 +40,29 @@ class Wait(NamedTuple):
     """The part that even the member that waited least had. 0 for a send or a receive."""
 
 
-def split(
-    by_step: Mapping[int, Mapping[int, Row]], layout: Layout, traced: list[dict[int, Outline]]
-) -> Waits:
+def split(table: Table, layout: Layout, traced: list[dict[int, Outline]]) -> Waits:
     """In a step, the least that any rank waits bounds the transfer. Traced steps say how tight that is.
 
     A pipeline's stages wait at different times, so there the traced steps' ratios are all that we have.
     """
-    seconds: dict[str, float] = defaultdict(float)
-    transfer = {}
     of_least, of_all, in_bubble = _ratios([in_traced_step(step) for step in traced])
-    for step, rows in by_step.items():
-        if len(rows) < 2 or not all(row.pauses for row in rows.values()):
-            continue
-        longest, waits = max(rows.values(), key=lambda row: row.interrupted), []
-        for row in rows.values():
-            waits.append(row.seconds_in("waiting"))
-            for activity, part in _interruptions_waited_for(row, longest):
-                seconds[activity] += part
-                waits[-1] -= part
-        moving = sum(waits) * of_all if layout.stages else min(waits) * len(waits) * of_least
-        bubble = sum(waits) * in_bubble if layout.stages else 0.0
-        seconds["communication"] += moving
-        seconds["bubble"] += bubble
-        seconds["waiting"] += sum(waits) - moving - bubble
-        transfer[step] = moving / len(waits)
-    return Waits({part: max(s, 0.0) for part, s in seconds.items()}, transfer)
+    waits, seconds = table["waiting"], {}
+    members = arrays.known(waits)
+    weights = table.weights * (members > 1)
+    for activity, part in _interruptions_waited_for(table):
+        seconds[activity] = float(weights @ np.nansum(part, 1))
+        waits = waits - part
+    total, least = np.nansum(waits, 1), np.nan_to_num(arrays.least(waits)) * members
+    # Ranks may take turns at being last, which a roll-up's means don't show and single steps do.
+    single = (table.first == table.last) & (members > 1)
+    if (by_means := np.nan_to_num(arrays.least(arrays.mean(waits, weights * single)))) > 0:
+        least[~single] *= min(np.mean(least[single] / members[single]) / by_means, 1)
+    moving = total * of_all if layout.stages else least * of_least
+    seconds["communication"] = float(weights @ moving)
+    seconds["bubble"] = float(weights @ total) * in_bubble if layout.stages else 0.0
+    seconds["waiting"] = float(weights @ total) - seconds["communication"] - seconds["bubble"]
+    transfer = np.where(members > 1, arrays.ratio(moving, members), 0.0)
+    return Waits({part: round(max(s, 0.0), 9) for part, s in seconds.items()}, transfer)
 
 
 def in_traced_step(outlines: Mapping[int, Outline]) -> list[Wait]:
@@ -98,10 +99,16 @@ def _ratios(traced: list[list[Wait]]) -> tuple[float, float, float]:
     return min((moving + bubble) / least, 1.0), moving / total, bubble / total
 
 
-def _interruptions_waited_for(row: Row, longest: Row) -> Iterator[tuple[str, float]]:
-    if longest.interrupted <= row.interrupted:
-        return
-    behind = {a: max(longest.seconds_in(a) - row.seconds_in(a), 0.0) for a in names.INTERRUPTIONS}
-    waited = min(row.seconds_in("waiting"), longest.interrupted - row.interrupted)
-    for activity, seconds in behind.items():
-        yield activity, waited * seconds / sum(behind.values())
+def _interruptions_waited_for(table: Table) -> list[tuple[str, Array]]:
+    """Each rank's waiting for the rank that was interrupted for longest, by what that was doing."""
+    interrupted = table["interrupted"]
+    if not (interrupted > 0).any():
+        return []
+    longest = np.nan_to_num(interrupted).argmax(1)[:, None]
+    behind = {
+        activity: (np.take_along_axis(table[activity], longest, 1) - table[activity]).clip(0)
+        for activity in (*names.INTERRUPTIONS, "paused")
+    }
+    waited = np.minimum(table["waiting"], arrays.most(interrupted)[:, None] - interrupted)
+    each = np.nan_to_num(arrays.ratio(waited, np.add.reduce(list(behind.values()))))
+    return [(activity, each * seconds) for activity, seconds in behind.items()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from torch_otel.report.collected.cut_text import CUT_STACK
 from torch_otel.report.facts.places import Place
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n((?:    .*\n?)*)', re.MULTILINE)
@@ -19,6 +20,8 @@ def without_our_frames(stack: str) -> str:
 
 def place_of(stack: str) -> Place | None:
     """The innermost frame outside installed packages, or else outside torch and Python."""
+    if CUT_STACK in stack:
+        return None
     frames = [f for f in _FRAME.finditer(without_our_frames(stack)) if not _PLUMBING.search(f[1])]
     frames = [frame for frame in frames if "-packages" not in frame[1]] or frames
     if not frames:

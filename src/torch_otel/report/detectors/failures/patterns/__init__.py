@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from torch_otel.report.detectors import thresholds
+from torch_otel.report import words
 from torch_otel.report.detectors.failures.patterns import (
     diverged_model,
     group_creation,
@@ -73,11 +73,11 @@ def _with_lines(finding: Finding, standing: Scene) -> Finding:
     at_fault = [rank for rank in finding.ranks if rank in standing]
     waiting = [rank for rank, each in standing.items() if each.call and rank not in finding.ranks]
     elsewhere = {standing[rank].place: rank for rank in reversed(waiting)}
-    shown = at_fault + sorted(elsewhere.values())[: thresholds.MOST_STACKS]
+    shown = at_fault + sorted(elsewhere.values())[: words.FEW]
     where = finding.where or {str(rank): place for rank in shown if (place := standing[rank].place)}
     texts = {rank: stacks.without_our_frames(text) for rank, text in finding.stacks.items() if text}
     if finding.cause != "exception":
-        for rank in at_fault[: thresholds.MOST_STACKS]:
+        for rank in at_fault[: words.FEW]:
             texts |= {str(rank): standing[rank].stack} if standing[rank].stack else {}
     alike = defaultdict(list)
     for rank in at_fault:

@@ -1,4 +1,4 @@
-"""Finds hosts whose ranks have more threads than cores, and are slowed by it."""
+"""Finds ranks that wait for a core: because of the job's own threads, or of a neighbour."""
 
 from __future__ import annotations
 
@@ -7,13 +7,23 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from torch_otel.model import names
 from torch_otel.model.ranks import unpack
 from torch_otel.report import words
 from torch_otel.report.collected.run import Rank
 from torch_otel.report.detectors import thresholds
-from torch_otel.report.detectors.bottleneck import Bottleneck
+from torch_otel.report.detectors.bottleneck import (
+    Bottleneck,
+    from_saving,
+    is_worth_fixing,
+    who_does,
+)
 from torch_otel.report.facts import Analysis
+from torch_otel.report.facts.layout import hosts
+from torch_otel.report.facts.steps import lateness, savings
+from torch_otel.report.facts.steps.loaders import Loader
 
 
 class _Host(NamedTuple):
@@ -25,25 +35,23 @@ class _Host(NamedTuple):
     """The share of the run in which its ranks' main threads were waiting for a core."""
 
 
-def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+def find_oversubscription(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     """Some steps escape the contention, so each part's quickest shows what it takes without."""
     crowded = [
         host
         for host in _hosts(analysis)
         if host.threads > max(host.cores, len(host.ranks))
-        and host.queued >= thresholds.CONTENDED_SHARE
+        and host.queued >= thresholds.BOTTLENECK_SHARE
     ]
     if not crowded:
         return []
     host, ranks = crowded[0], sorted(rank for each in crowded for rank in each.ranks)
-    rows = [row for rank in ranks for step, row in analysis.rows[rank].items() if step]
-    if len(rows) < thresholds.LEAST_STEPS * len(ranks):
+    table = analysis.table.one_by_one().only(ranks)
+    if len(later := table.since(1)) < thresholds.LEAST_STEPS:
         return []
-    parts = ("data", *names.COMPUTE, "other", "waiting")
-    usual, best = (
-        sum(of([row.seconds_in(part) for row in rows]) for part in parts) for of in (fmean, min)
-    )
-    share = (usual - best) * len(rows) / len(ranks) / analysis.covered
+    parts = [later[part] for part in ("data", *names.COMPUTE, "other", "waiting")]
+    usual, best = (float(sum(map(of, parts))) for of in (np.nanmean, np.nanmin))
+    share = (usual - best) * later.steps / table.seconds
     if share < thresholds.BOTTLENECK_SHARE:
         return []
     each = max(host.cores // len(host.ranks), 1)
@@ -62,6 +70,34 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             ],
             f"Set OMP_NUM_THREADS={each}, which is the cores divided by the ranks, "
             "and remove any torch.set_num_threads() that asks for more.",
+        )
+    ]
+
+
+def find_contention(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
+    """Only on hosts where every thread and loader worker of the job could have a core to itself."""
+    workers = Loader(analysis).workers or 0
+    roomy = [h for h in _hosts(analysis) if h.threads + workers * len(h.ranks) <= h.cores]
+    apart = analysis.run.ranks.keys() - {rank for host in roomy for rank in host.ranks}
+    saving = savings.of(analysis, "queued", apart, part=lateness.queued)
+    if not is_worth_fixing(saving):
+        return []
+    named = words.host_list(hosts.of(analysis.run, saving.ranks)) or "the host"
+    host = next(host for host in roomy if saving.ranks[0] in host.ranks)
+    return [
+        from_saving(
+            "cpu_contention",
+            saving,
+            f"Something else is using the cores of {named}: {who_does(analysis, saving.ranks, 'wait')} "
+            f"{words.seconds(saving.seconds / saving.steps)} a step for one. "
+            f"Cores of its own would win the job back up to {saving.share:.0%}.",
+            [
+                f"The job runs {words.count(host.threads, 'compute thread')} on "
+                f"{words.count(host.cores, 'core')} there, which doesn't explain it.",
+                "The kernel counted that time on its run queue.",
+            ],
+            f"Look at the other processes on {named}, with top. Ask the scheduler for exclusive cores.",
+            None,
         )
     ]
 

@@ -1,0 +1,66 @@
+"""Two totals that rise outside the training thread. Our thread reads them, and shares them among steps.
+
+Between two readings they are taken to rise evenly, so only sums over several steps are exact.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Mapping
+from statistics import fmean
+from typing import Any
+
+from torch_otel.capture.system import cpu, loader_workers
+from torch_otel.process.state import RankState
+
+_MOST_READINGS = 1024
+
+
+class HostCounters:
+    """`queued` is the training thread's wait for a core, and `loading` its mean loader worker's work."""
+
+    def __init__(self, state: RankState) -> None:
+        self._state = state
+        self._queued, self._loading = _Total(), _Total()
+
+    def read_queue(self, now: float) -> None:
+        if (driver := self._state.driver) and driver.native_id:
+            seconds = cpu.queued_seconds(driver.native_id)
+            self._queued.read(now, [{} if seconds is None else {driver: seconds}])
+
+    def read_loaders(self, now: float) -> None:
+        """The busiest loader is the one that feeds training."""
+        pools = [loader_workers.busy_seconds(pids) for pids in self._state.loader_workers]
+        self._loading.read(now, [*pools, self._state.prefetching])
+
+    def until(self, time: float) -> dict[str, float]:
+        """Since the last time that it was asked."""
+        return {"queued": self._queued.take(time), "loading": self._loading.take(time)}
+
+
+class _Total:
+    def __init__(self) -> None:
+        self._readings: deque[tuple[float, float]] = deque(maxlen=_MOST_READINGS)
+        self._sources: dict[Hashable, float] = {}
+        self._total = 0.0
+        self._taken: float | None = None
+
+    def read(self, now: float, pools: list[Mapping[Any, float]]) -> None:
+        """It rises by the most that any pool's mean has risen."""
+        rises = (
+            [s - self._sources.get(key, s) for key, s in pool.items()] for pool in pools if pool
+        )
+        self._total += max(map(fmean, rises), default=0.0)
+        self._sources = {key: seconds for pool in pools for key, seconds in pool.items()}
+        self._readings.append((now, self._total))
+
+    def take(self, time: float) -> float:
+        readings = self._readings
+        while len(readings) > 1 and readings[1][0] <= time:
+            readings.popleft()
+        before, total = readings[0] if readings else (time, 0.0)
+        if len(readings) > 1 and time > before:
+            after, later = readings[1]
+            total += (later - total) * (time - before) / (after - before)
+        taken, self._taken = self._taken, total
+        return 0.0 if taken is None else total - taken
