@@ -8,7 +8,7 @@ PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: demo test test-unit test-gpu test-torch lint record bench bench-accuracy bench-compare bench-diagnosis bench-exits bench-false-alarms bench-gpu bench-layouts bench-long-runs bench-scale bench-soak bench-watch versions servers simulated-gpu
+.PHONY: demo test test-unit test-gpu test-torch lint record bench bench-accuracy bench-compare bench-diagnosis bench-exits bench-false-alarms bench-gpu bench-layouts bench-long-runs bench-scale bench-serve bench-soak bench-watch versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -69,6 +69,9 @@ bench-long-runs: .venv/development
 
 bench-scale: .venv/development servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-serve: .venv/development
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-soak: .venv/development
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -10,12 +10,24 @@ services:
       OTLP_HTTP_ADDRESS: 0.0.0.0:4318
       METRICS_ADDRESS: 0.0.0.0:8889
       JAEGER_ENDPOINT: jaeger:4317
+      SERVE_ENDPOINT: http://serve:4319
+      TORCH_OTEL_SERVE_TOKEN: &token ${TORCH_OTEL_SERVE_TOKEN:-local} # every port is on loopback
     volumes:
       - ./collector.yaml:/etc/torch-otel/collector.yaml:ro
     ports:
       - 127.0.0.1:4317:4317
       - 127.0.0.1:4318:4318
-    depends_on: [jaeger]
+    depends_on: [jaeger, serve]
+
+  serve:
+    build: {context: .., dockerfile: collector-config/serve.Dockerfile}
+    environment:
+      TORCH_OTEL_SERVE_TOKEN: *token
+      OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4317
+    volumes:
+      - runs:/runs
+    ports:
+      - 127.0.0.1:4319:4319
 
   jaeger:
     image: jaegertracing/jaeger:2.12.0
@@ -30,10 +42,13 @@ services:
 
   prometheus:
     image: prom/prometheus:v2.42.0
-    command: [--config.file=/etc/torch-otel/prometheus.yaml]
+    command: [--config.file=/etc/torch-otel/prometheus.yaml, --enable-feature=exemplar-storage]
     volumes:
       - ./prometheus.yaml:/etc/torch-otel/prometheus.yaml:ro
       - ./rules.yaml:/etc/torch-otel/rules.yaml:ro
     ports:
       - 127.0.0.1:9090:9090
     depends_on: [collector]
+
+volumes:
+  runs:

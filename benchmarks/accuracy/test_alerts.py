@@ -1,6 +1,12 @@
+"""Live jobs, through the Collector and `serve`, to Prometheus's alerts."""
+
+import signal
+import socket
+import time
+
 import pytest
 
-from tests.support.launching import JOBS, LAUNCHER, Job, eventually, torchrun
+from tests.support.launching import JOBS, LAUNCHER, eventually, torchrun
 from tests.support.stack import Stack
 
 
@@ -9,30 +15,18 @@ def stack(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("stack")) as started:
         started.start_jaeger()
         started.start_collector()
-        started.start_prometheus(impatient={"> 180\n": "> 10\n", "for: 5m": "for: 1s"})
+        started.start_serve()
+        started.start_prometheus()
         yield started
 
 
-def test_the_straggler_and_stall_rules_name_the_rank_and_host_of_a_real_job(stack, job):
-    arguments = ["--fault", "forward", "--delay", 0.1, "--steps", 10_000, "--work", 0.02]
-    with Job(job.folder / "slow") as slow:
-        slow.start(
-            LAUNCHER,
-            *torchrun(),
-            JOBS / "faulty_job.py",
-            *arguments,
-            **stack.settings("grpc", "slow"),
-        )
-        job.start(
-            LAUNCHER,
-            *torchrun(),
-            JOBS / "ddp_job.py",
-            "--fault",
-            "hang",
-            **stack.settings("grpc", "stuck"),
-        )
-        for alert, run in (("TorchStraggler", "slow"), ("TorchJobStalled", "stuck")):
-            firing = f'ALERTS{{alertname="{alert}",alertstate="firing",pytorch_run_id="{run}",pytorch_rank="1"}}'
-            ((labels, _),) = eventually(lambda firing=firing: stack.query(firing), 120)
-            assert labels["host_name"]
-    assert stack.query('ALERTS{alertname="TorchJobStalled",pytorch_run_id!="stuck"}') == []
+@pytest.mark.parametrize("delay", [0, 0.1])
+def test_only_a_straggler_fires_and_cancelling_the_job_resolves_it(stack, job, delay):
+    words = "--fault", "forward", "--delay", delay, "--steps", 10_000, "--work", 0.02
+    job.start(LAUNCHER, *torchrun(), JOBS / "faulty_job.py", *words, **stack.settings("grpc", "a"))
+    eventually(lambda: stack.server.runs().get("a", {}).get("steps", 0) > 300)
+    fired = [(each["alertname"], each["host_name"]) for each, _ in stack.query("ALERTS")]
+    assert fired == [("TorchJobSlow", socket.gethostname())] * bool(delay)
+    job.signal(signal.SIGTERM).wait(succeeds=False)
+    time.sleep(25)
+    assert (stack.query("ALERTS"), stack.server.runs()["a"]["state"]) == ([], "stopped")

@@ -11,10 +11,6 @@ processors:
   memory_limiter:
     check_interval: 1s
     limit_mib: ${env:MEMORY_LIMIT_MIB:-512}
-  batch:
-    timeout: 1s
-    send_batch_size: 1024
-    send_batch_max_size: 1024
 
 exporters:
   # With several gateways, give each node a fixed one: a rank's metrics must not alternate.
@@ -22,6 +18,10 @@ exporters:
     endpoint: ${env:GATEWAY_ENDPOINT}
     tls:
       insecure: true
+    sending_queue:
+      sizer: bytes
+      queue_size: 200000000
+      batch: {min_size: 1000000, max_size: 3000000, flush_timeout: 1s} # gRPC takes 4 MiB
 
 service:
   telemetry:
@@ -30,9 +30,9 @@ service:
   pipelines:
     traces:
       receivers: [otlp]
-      processors: [memory_limiter, batch]
+      processors: [memory_limiter]
       exporters: [otlp_grpc/gateway]
     metrics:
       receivers: [otlp]
-      processors: [memory_limiter, batch]
+      processors: [memory_limiter]
       exporters: [otlp_grpc/gateway]

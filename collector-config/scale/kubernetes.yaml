@@ -1,4 +1,6 @@
-# An agent on every node, and one gateway. First make the ConfigMap, from collector-config/:
+# An agent on every node, one gateway, and `torch-otel serve`. First push an image made from
+# serve.Dockerfile, and make the token and the ConfigMap, from collector-config/:
+#   kubectl create secret generic torch-otel --from-literal=token="$(openssl rand -hex 16)"
 #   kubectl create configmap torch-otel --from-file=collector.yaml \
 #     --from-file=scale/agent.yaml --from-file=scale/gateway.yaml
 apiVersion: apps/v1
@@ -59,6 +61,8 @@ spec:
             - {name: METRICS_ADDRESS, value: "0.0.0.0:8889"}
             - {name: JAEGER_ENDPOINT, value: "jaeger:4317"}
             - {name: MEMORY_LIMIT_MIB, value: "6144"}
+            - {name: SERVE_ENDPOINT, value: "http://torch-otel-serve:4319"}
+            - {name: TORCH_OTEL_SERVE_TOKEN, valueFrom: {secretKeyRef: {name: torch-otel, key: token}}}
           resources:
             limits: {memory: 8Gi}
           volumeMounts:
@@ -75,3 +79,47 @@ spec:
   ports:
     - {name: otlp, port: 4317}
     - {name: metrics, port: 8889}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: torch-otel-serve
+spec:
+  serviceName: torch-otel-serve
+  replicas: 1 # for more, lay balanced.yaml over the gateway's configuration
+  selector:
+    matchLabels: {app: torch-otel-serve}
+  template:
+    metadata:
+      labels: {app: torch-otel-serve}
+    spec:
+      containers:
+        - name: serve
+          image: torch-otel-serve:0.2.0
+          args: [--grpc-port, "4320"]
+          env:
+            - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: "http://torch-otel-gateway:4317"}
+            - {name: TORCH_OTEL_SERVE_TOKEN, valueFrom: {secretKeyRef: {name: torch-otel, key: token}}}
+          readinessProbe:
+            httpGet: {path: /healthz, port: 4319}
+          resources:
+            limits: {memory: 4Gi}
+          volumeMounts:
+            - {name: runs, mountPath: /runs}
+  volumeClaimTemplates:
+    - metadata: {name: runs}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 60Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: torch-otel-serve
+spec:
+  clusterIP: None
+  selector: {app: torch-otel-serve}
+  ports:
+    - {name: http, port: 4319}
+    - {name: grpc, port: 4320}

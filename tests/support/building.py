@@ -122,7 +122,7 @@ class Builder:
         }
         return self.span(operation, rank, found, seconds=seconds, error=error)
 
-    def stall(self, rank, issued, *waiting_in, members=None, reason=None):
+    def stall(self, rank, issued, *waiting_in, members=None, reason=None, operation="all_reduce"):
         """`issued` is the last sequence by group, and `waiting_in` holds (group, sequence) pairs."""
         everyone = ranks.pack(range(self.size))
         groups = [
@@ -134,7 +134,7 @@ class Builder:
             }
             for group, last in issued.items()
         ]
-        call = {"operation": "all_reduce", "size": 4, "dtype": "float32", "device": False}
+        call = {"operation": operation, "size": 4, "dtype": "float32", "device": False}
         in_flight = [
             {**call, "group": group, "sequence": sequence} for group, sequence in waiting_in
         ]
@@ -160,8 +160,8 @@ class Builder:
             found[names.EXIT_CODE] = code
         return self.span(names.RANK_EXIT, rank, found, error=error)
 
-    def analysis(self, *, every_span=False, steps=(None, None)):
-        run = Run("run", "run", Wanted(window(*steps), every_span))
+    def analysis(self, *, every_span=False, steps=(None, None), **more):
+        run = Run("run", "run", Wanted(window(*steps), every_span, **more))
         for span in self.spans:
             intake.add(run, replace(span, attributes=dict(span.attributes)))
         run.settle()

@@ -1,4 +1,4 @@
-"""Run folders of any length, from the product's own code on a clock that is moved by hand."""
+"""Runs of any length, from the product's own code on a clock that is moved by hand."""
 
 import random
 
@@ -10,13 +10,12 @@ from torch_otel.export import files, sending
 from torch_otel.model.settings import Settings
 
 
-class FiledRank(Rig, SpanProcessor):
-    """A rank whose spans go through the file exporter, in a batch for each turn."""
+class SteppingRank(Rig, SpanProcessor):
+    """A rank of DDP. Its spans are in `batches`, with the time of each turn."""
 
-    def __init__(self, folder, size, rank, output_limit=256, **settings):
+    def __init__(self, size, rank, **settings):
         super().__init__(size, rank=rank, **settings)
-        files.configure(Settings(output_dir=str(folder), output_limit=output_limit))
-        self.exporter, self._batch = files.FileSpanExporter(), []
+        self.batches, self._batch = [], []
         self.writer.provider.add_span_processor(self)
         self._loader, self._turned_at = self.loop.new_loader_pass(), self.now
         self._noise = random.Random(rank)
@@ -46,11 +45,29 @@ class FiledRank(Rig, SpanProcessor):
         while self.processor.traces.outbox:
             self.writer.write(self.processor.traces.outbox.popleft())
         batch, self._batch = self._batch, []
-        self.exporter.export(batch)
+        self.send(batch)
         return self
 
+    def send(self, batch):
+        self.batches += [(self.now, batch)] * bool(batch)
+
     def finish(self):
-        super().finish().export().stop()
+        return super().finish().export()
+
+
+class FiledRank(SteppingRank):
+    """Its spans go through the file exporter."""
+
+    def __init__(self, folder, size, rank, output_limit=256, **settings):
+        super().__init__(size, rank, **settings)
+        files.configure(Settings(output_dir=str(folder), output_limit=output_limit))
+        self.exporter = files.FileSpanExporter()
+
+    def send(self, batch):
+        self.exporter.export(batch)
+
+    def finish(self):
+        super().finish().stop()
 
     def stop(self):
         """As a kill does."""

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 
 from tests.support.blocks import column_of
@@ -20,19 +21,17 @@ from torch_otel.model.settings import Settings
 from torch_otel.process.processor import Processor
 from torch_otel.process.spans.writer import SpanWriter
 
-_RESOURCE = TracerProvider(shutdown_on_exit=False).resource
+_RESOURCE = Resource({"service.name": "train"})
 
 
 class Rig:
     """One rank. Each action takes the seconds that it is given, on the thread chosen with `on`."""
 
-    def __init__(self, world_size=2, sampler=None, *, rank=0, **settings):
+    def __init__(self, world_size=2, sampler=None, *, rank=0, run="attempt", **settings):
         guard.reset()
         self.now, self.epoch_ns = 1000.0, 1_700_000_000 * 10**9
         clock = Clock(lambda: self.now, lambda: self.epoch_ns + int(self.now * 1e9))
-        identity = Identity(
-            "attempt", rank=rank, world_size=world_size, host=f"node{rank}", agreed=True
-        )
+        identity = Identity(run, rank=rank, world_size=world_size, host=f"node{rank}", agreed=True)
         self.recorder = Recorder(Settings(**settings), identity, clock)
         self.threads = Threads(self.recorder)
         self.communication = Communication(self.recorder, self.threads)

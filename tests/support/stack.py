@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import socket
 import subprocess
 import threading
@@ -12,6 +13,7 @@ from urllib.parse import urlencode
 
 from tests.support import programs
 from tests.support.launching import ROOT, environment, eventually, free_port
+from tests.support.serving import Server
 from tests.support.telemetry import Telemetry
 
 CONFIG = ROOT / "collector-config"
@@ -54,8 +56,8 @@ class Stack(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
-        self.jaeger_otlp, self.jaeger_ui, self.metrics, self.prometheus = (
-            address() for _ in range(4)
+        self.jaeger_otlp, self.jaeger_ui, self.metrics, self.prometheus, self.judge = (
+            address() for _ in range(5)
         )
 
     def serve(self, name, arguments, ready_at, **variables):
@@ -87,6 +89,7 @@ class Stack(contextlib.ExitStack):
         """Returns its endpoints by protocol."""
         grpc, http = grpc or address(), address()
         variables |= {"JAEGER_ENDPOINT": self.jaeger_otlp, "METRICS_ADDRESS": self.metrics}
+        variables["SERVE_ENDPOINT"] = f"http://{self.judge}"
         arguments = [
             word
             for config in configs or ["collector.yaml"]
@@ -98,6 +101,12 @@ class Stack(contextlib.ExitStack):
         self.endpoints = {"grpc": f"http://{grpc}", "http/protobuf": f"http://{http}"}
         return self.endpoints
 
+    def start_serve(self):
+        """It sends its findings to the last Collector."""
+        port, endpoint = self.judge.partition(":")[2], self.endpoints["grpc"]
+        server = Server(self.folder / "serve", port=port, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
+        self.server = self.enter_context(server)
+
     def settings(self, protocol, name):
         """Those that send a job of this name to the last Collector."""
         return {
@@ -108,18 +117,14 @@ class Stack(contextlib.ExitStack):
             "run_id": name,
         }
 
-    def start_prometheus(self, every="1s", impatient=None):
-        """`impatient` replaces text in the rules, whose minutes a test can't wait for."""
+    def start_prometheus(self, every="1s"):
         config = (CONFIG / "prometheus.yaml").read_text().replace("collector:8889", self.metrics)
         (self.folder / "prometheus.yaml").write_text(config.replace("15s", every))
-        rules = (CONFIG / "rules.yaml").read_text()
-        for old, new in (impatient or {}).items():
-            assert old in rules
-            rules = rules.replace(old, new)
-        (self.folder / "rules.yaml").write_text(rules)
+        shutil.copy(CONFIG / "rules.yaml", self.folder)
         arguments = [
             f"--config.file={self.folder / 'prometheus.yaml'}",
             f"--storage.tsdb.path={self.folder / 'tsdb'}",
+            "--enable-feature=exemplar-storage",
             f"--web.listen-address={self.prometheus}",
         ]
         self.serve("prometheus", arguments, self.prometheus)

@@ -103,6 +103,11 @@ class Telemetry:
         }
         return list(latest.values())
 
+    @property
+    def of_ranks(self):
+        """Without the findings, which a server may have added."""
+        return [span for span in self.spans if not span.name.startswith("finding: ")]
+
     def named(self, name, **wanted):
         return [s for s in self.spans if s.name == name and _matches(s, wanted)]
 
@@ -146,7 +151,7 @@ class Telemetry:
         return sum(point.count for point in self.metric(name, **wanted))
 
     def assert_whole(self):
-        ours = [span for span in self.spans if "pytorch.run.id" in span.attributes]
+        ours = [span for span in self.of_ranks if "pytorch.run.id" in span.attributes]
         assert ours
         assert [i for i, n in Counter(span.id for span in self.spans).items() if n > 1] == []
         assert [span.name for span in self.spans if span.parent and not self.parent(span)] == []

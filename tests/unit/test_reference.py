@@ -24,7 +24,7 @@ def test_the_reference_has_every_metric_as_it_is_defined():
         REFERENCE,
         re.M,
     )
-    assert documented == [metric[:4] for metric in names.METRICS]
+    assert documented == [metric[:4] for metric in (*names.METRICS, *names.VERDICT_METRICS)]
 
 
 def is_documented(name, text):
@@ -79,4 +79,4 @@ def test_the_cluster_recipes_parse():
     recipes = ROOT / "collector-config" / "scale"
     assert subprocess.run(["bash", "-n", recipes / "job.sbatch"]).returncode == 0
     kinds = [each["kind"] for each in yaml.safe_load_all((recipes / "kubernetes.yaml").read_text())]
-    assert kinds == ["DaemonSet", "Service", "Deployment", "Service"]
+    assert kinds == ["DaemonSet", "Service", "Deployment", "Service", "StatefulSet", "Service"]

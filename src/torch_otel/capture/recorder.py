@@ -9,6 +9,7 @@ from opentelemetry import context, trace
 
 from torch_otel.capture import guard
 from torch_otel.capture.black_box import BlackBox
+from torch_otel.capture.current_span import DetectedStep
 from torch_otel.capture.device.clock import DeviceClock
 from torch_otel.capture.system import loop_site, memory
 from torch_otel.model.clock import SYSTEM_CLOCK, Clock
@@ -37,6 +38,7 @@ class Recorder:
         """Whether the process has trained or communicated. Until then it has no thread of ours."""
         self.steps_are_final = False
         """Our thread sets this when it exports a step. None can be withdrawn after that."""
+        self.active_step: DetectedStep | None = None
         self.has_optimizer = False
         self.loop_site: loop_site.Site = ()
         """Where the training thread ended its last step."""
@@ -68,6 +70,12 @@ class Recorder:
             box.stop_beating()
         self.device.device = self.device.index = None
         self.would_trace = lambda number: None
+        self.leave_active_step()
+
+    def leave_active_step(self) -> None:
+        """For one that will never end, as in a forked child."""
+        if self.active_step:
+            self.active_step.close()
 
     def explain(self, error: BaseException) -> Attributes:
         """For an out-of-memory error, what ran and how much memory was in use."""
@@ -79,6 +87,7 @@ class Recorder:
 def users_span() -> trace.SpanContext | None:
     """The sampled span that is active on this thread. Work outside steps goes under it."""
     if current := context.get_current():
-        span = trace.get_current_span(current).get_span_context()
-        return span if span.trace_flags.sampled else None
+        span = trace.get_current_span(current)
+        is_theirs = span.get_span_context().trace_flags.sampled and type(span) is not DetectedStep
+        return span.get_span_context() if is_theirs else None
     return None

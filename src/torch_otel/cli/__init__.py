@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import re
 import sys
 from collections.abc import Sequence
 
-from torch_otel.cli import compare, demo, doctor, report, run, watch
-from torch_otel.report import words
+from torch_otel.cli import compare, demo, doctor, report, run, runs, serve, watch
+from torch_otel.report import detectors, words
 from torch_otel.report.errors import InputError
 from torch_otel.version import __version__
 
@@ -65,6 +66,37 @@ def _parser() -> argparse.ArgumentParser:
     showing.add_argument("--list", action="store_true", help="say what each case is")
     for each in (running, showing):
         each.add_argument("--out", metavar="DIR", help="where run folders go (torch-otel-runs)")
+    serving = command(
+        "serve", "judge the runs that come over OTLP, and export findings", serve.serve
+    )
+    serving.add_argument(
+        "--host", default="127.0.0.1", help=f"any but loopback needs a token in {serve.TOKEN}"
+    )
+    serving.add_argument(
+        "--port", type=_port, default=4319, help="for OTLP over HTTP, and the pages (4319)"
+    )
+    serving.add_argument("--grpc-port", type=_port, metavar="PORT", help="also take OTLP over gRPC")
+    serving.add_argument("--out", metavar="DIR", help="where run folders go (torch-otel-runs)")
+    for name, kind, about in (
+        ("--max-runs", _count, "under way at once (256)"),
+        ("--max-ranks", _count, "under way at once, in all runs (4096)"),
+        ("--rank-megabytes", _amount, "of files for each rank (16)"),
+        ("--disk-gigabytes", _amount, "of files in all; the oldest runs go first (50)"),
+        ("--keep-days", _amount, "after a run's last news (14)"),
+    ):
+        serving.add_argument(name, type=kind, metavar="N", help=about)
+    for each in (running, serving):
+        each.add_argument(
+            "--on-finding",
+            metavar="COMMAND",
+            help="run it when a finding opens, with its JSON as input",
+        )
+    running.add_argument(
+        "--stop-hung-after",
+        type=_amount,
+        metavar="SECONDS",
+        help="then stop the job, and exit with 124",
+    )
     running.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
 
     reporting = command("report", "say which rank is at fault, and where time went", report.report)
@@ -72,16 +104,21 @@ def _parser() -> argparse.ArgumentParser:
         "compare", "say how much slower or faster a run is, and why", compare.compare
     )
     watching = command("watch", "show a running job's ranks, budget and verdict", watch.watch)
-    for each in (reporting, watching):
+    listing = command(
+        "runs", "list runs, the most wasteful first, and the hosts at fault", runs.runs
+    )
+    for each in (reporting, watching, listing):
         each.add_argument(
             "sources", nargs="*", metavar="SOURCE", help=f"{_SOURCE} (torch-otel-runs)"
         )
+    for each in (reporting, watching):
         each.add_argument("--run", metavar="ID", help=_RUN)
     for side in ("baseline", "candidate"):
         comparing.add_argument(side, metavar=side.upper(), help=_SOURCE)
         comparing.add_argument(f"--{side}-run", metavar="ID", help=_RUN)
-    for each in (reporting, comparing):
+    for each in (reporting, comparing, listing):
         each.add_argument("--json", action="store_true", help="print one JSON object")
+    for each in (reporting, comparing):
         each.add_argument("--html", metavar="FILE", help="also write a self-contained page")
     reporting.add_argument(
         "--steps",
@@ -89,6 +126,14 @@ def _parser() -> argparse.ArgumentParser:
         default=(None, None),
         metavar="FIRST:LAST",
         help="judge these steps alone",
+    )
+    reporting.add_argument(
+        "--fail-on",
+        type=_kinds,
+        action="extend",
+        default=[],
+        metavar="KIND[,KIND...]",
+        help="exit with 1 if one shows, or with `any`",
     )
     reporting.add_argument("--all", action="store_true", help="print every finding, rank and call")
     reporting.add_argument(
@@ -101,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
         help="exit with 1 if the candidate is slower by more than this",
     )
     watching.add_argument("--once", action="store_true", help="print one screen and exit")
-    for each in (reporting, comparing, watching):
+    for each in (reporting, comparing, watching, listing):
         each.add_argument(
             "--header",
             type=_header,
@@ -125,6 +170,35 @@ def _header(text: str) -> tuple[str, str]:
     if not (found := re.fullmatch(r"\s*([\w-]+)\s*[:=]\s*([ -~]*)", text, re.ASCII)):
         raise argparse.ArgumentTypeError('a header is "Name: value", in ASCII on one line')
     return found[1], found[2].strip()
+
+
+def _kinds(text: str) -> list[str]:
+    known, given = (
+        ("any", *detectors.KINDS, *detectors.CAUSES),
+        text.lower().replace(",", " ").split(),
+    )
+    if not given or not set(given) <= set(known):
+        raise argparse.ArgumentTypeError(f"{text!r} is not among: {', '.join(known)}")
+    return given
+
+
+def _amount(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (amount := float(text)) < math.inf:
+            return amount
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _count(text: str) -> int:
+    if (amount := _amount(text)) != int(amount):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(amount)
+
+
+def _port(text: str) -> int:
+    if not (text.strip().isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port")
+    return int(text)
 
 
 def _steps(text: str) -> tuple[int | None, int | None]:

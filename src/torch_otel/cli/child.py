@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from torch_otel.cli import stopping
 from torch_otel.model import settings
 from torch_otel.report.errors import InputError
 
@@ -22,6 +23,8 @@ _PASSED_ON = [
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 ]
+STOPPED = 124
+"""The status that `timeout` has for the same."""
 _POLL_S = 0.05
 _SAME_SIGNAL_S = 0.4
 """A signal to all of a job's processes reaches each of them within this time."""
@@ -36,9 +39,9 @@ os.read(0, 1)
 
 
 def run(
-    command: list[str], environment: dict[str, str], scratch: Path, meanwhile: Callable[[], object]
+    command: list[str], environment: dict[str, str], scratch: Path, meanwhile: Callable[[], bool]
 ) -> int:
-    """Returns its exit status as a shell would give it."""
+    """Returns its exit status as a shell would give it. If `meanwhile` says so, it stops the job."""
     receipts = scratch / "signals"
     receipts.touch()
     environment = {**environment, settings.RUNNER_SIGNALS: f"{os.getpid()} {receipts}"}
@@ -54,7 +57,9 @@ def run(
                 time.sleep(_POLL_S)
                 relay.pass_on()
                 with contextlib.suppress(Exception):  # or the job would die with us
-                    meanwhile()
+                    if meanwhile():
+                        stopping.stop(job)
+                        return STOPPED
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)

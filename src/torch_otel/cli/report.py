@@ -28,15 +28,19 @@ def report(arguments: argparse.Namespace) -> int:
         loaded = reading.load(
             arguments, listed, arguments.run, Wanted(window(*arguments.steps), bool(trace))
         )
-        analysis = show(loaded, as_json=arguments.json, whole=arguments.all, html=html)
+        analysis, summarized = show(loaded, as_json=arguments.json, whole=arguments.all, html=html)
         if trace:
             _save_trace(trace, analysis)
-    return 0
+    shown = {each["kind"] for each in summarized["findings"]}
+    shown |= {kind for each in summarized["bottlenecks"] for kind in ("bottleneck", each["cause"])}
+    if failing := shown if "any" in arguments.fail_on else shown.intersection(arguments.fail_on):
+        print(f"torch-otel: --fail-on: the run shows {', '.join(sorted(failing))}", file=sys.stderr)
+    return int(bool(failing))
 
 
 def show(
     loaded: Loaded, *, as_json: bool = False, whole: bool = False, html: Path | None = None
-) -> Analysis:
+) -> tuple[Analysis, summary.Json]:
     with naming_wrong_types(loaded.run.run_id):
         analysis = Analysis(loaded.run)
         summarized = summary.summarize(analysis, loaded)
@@ -48,7 +52,7 @@ def show(
     reading.write(printed)
     if html:
         reading.save_page(html, drawn)
-    return analysis
+    return analysis, summarized
 
 
 def _trace_path(given: str | None) -> Path | None:

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from torch_otel.capture import bounded
-from torch_otel.cli import child
+from torch_otel.cli import child, following
 from torch_otel.cli.reporter import Reporter
 from torch_otel.model import settings
 from torch_otel.report import words
@@ -28,10 +28,22 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             "run needs a command, as in: torch-otel run -- torchrun --nproc-per-node 2 train.py"
         )
-    return launch(command, arguments.out, {"OTEL_SERVICE_NAME": _script_name(command)})
+    defaults = {"OTEL_SERVICE_NAME": _script_name(command)}
+    if (limit := arguments.stop_hung_after) and not 0 < settings.load().stall_timeout <= limit:
+        os.environ[settings.PREFIX + "STALL_TIMEOUT"] = str(
+            min(limit, 60)
+        )  # or we wouldn't hear in time
+    return launch(command, arguments.out, defaults, arguments.on_finding, limit)
 
 
-def launch(command: list[str], out: str | None, defaults: dict[str, str]) -> int:
+def launch(
+    command: list[str],
+    out: str | None,
+    defaults: dict[str, str],
+    on_finding: str | None = None,
+    stop_hung_after: float | None = None,
+) -> int:
+    follower = following.Follower.if_needed(on_finding, stop_hung_after)
     for name in settings.unknown_variables():
         print(f"torch-otel: {words.printable(name)} is not a setting", file=sys.stderr)
     # Our own environment's commands, such as torchrun, are found even if it isn't activated.
@@ -57,7 +69,7 @@ def launch(command: list[str], out: str | None, defaults: dict[str, str]) -> int
             settings.PREFIX + "OUTPUT_DIR": str(folder),
             settings.RUNNER_NOTES: str(notes),
         }
-        reporter = Reporter(notes)
+        reporter = Reporter(notes, follower)
         status = child.run(command, environment, Path(scratch), reporter.watch)
         reporter.finish(status)
     return status

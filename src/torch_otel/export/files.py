@@ -33,11 +33,15 @@ _identity: Callable[[], Identity] | None = None
 
 
 def run_folder(run_id: str) -> Path:
+    return _output.folder / folder_name(run_id)
+
+
+def folder_name(run_id: str) -> str:
     """A run id is the user's text: it may hold anything, and must stay inside the folder."""
     name = re.sub(r"[^\w.-]", "_", run_id, flags=re.ASCII).lstrip(".")[:100]
     if name != run_id:
         name += "-" + hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:8]
-    return _output.folder / name
+    return name
 
 
 class _Output:

@@ -39,6 +39,7 @@ KINDS = METRICS, TRACES, STEPS, RARE, ROLL_UPS, LATEST
 PARTS = 8
 """A series that rotates is cut into about this many files."""
 _ROLL_UP_EVERY_BYTES = 2**15
+_ERROR = (2, "2", "STATUS_CODE_ERROR")
 _RARE = {
     names.SETUP,
     names.STALL,
@@ -75,7 +76,7 @@ class Line(NamedTuple):
 class Filing:
     """For one rank of one attempt. It touches no file."""
 
-    def __init__(self, owner: Owner, limit: float) -> None:
+    def __init__(self, owner: Owner, limit: float, roll_ups: RollUps | None = None) -> None:
         """`limit` is in bytes."""
         self._owner, self._limit = owner, limit
         self._named: dict[str, str | int] = {
@@ -86,7 +87,8 @@ class Filing:
         if owner.attempt == owner.run:
             del self._named["attempt"]
         self._prefix = step_table.encode({}, **self._named)[:-1] + b","
-        self._roll_ups, self._bytes_not_rolled_up = RollUps(), 0
+        self._roll_ups, self._bytes_not_rolled_up = roll_ups or RollUps(), 0
+        self._steps, self._is_latest = 0, True
         self._of_the_run: dict[str, Json] = {}
         """The latest of each `pytorch.run.*`, as some are sent only when they change."""
 
@@ -101,7 +103,9 @@ class Filing:
                         span["name"] == names.PROGRESS or span["name"].startswith("rank")
                     ):
                         yield from self._take_steps(span)
-                    by_kind.setdefault(_kind_of(span) if is_ours else TRACES, []).append(span)
+                    kind = _kind_of(span) if is_ours else TRACES
+                    if kind is not LATEST or self._is_latest:
+                        by_kind.setdefault(kind, []).append(span)
                 for kind, spans in by_kind.items():
                     yield from self._fitted(
                         kind, resource, scope, spans[-1:] if kind is LATEST else spans
@@ -109,7 +113,15 @@ class Filing:
 
     def _take_steps(self, span: Json) -> Iterator[Line]:
         found = {pair["key"]: pair for pair in span["attributes"]}
-        self._of_the_run |= {k: pair for k, pair in found.items() if k.startswith(names.RUN_PREFIX)}
+        # A batch that was sent again may come after a later one.
+        steps = int(found.get(names.RUN_STEPS, {"value": {}})["value"].get("intValue", self._steps))
+        own = {key: pair for key, pair in found.items() if key.startswith(names.RUN_PREFIX)}
+        self._of_the_run = (
+            self._of_the_run | own if steps >= self._steps else own | self._of_the_run
+        )
+        self._steps = max(steps, self._steps)
+        if span["name"] == names.PROGRESS:
+            self._is_latest = steps == self._steps
         listed = found.pop(names.STEP_BLOCKS, {"value": {"arrayValue": {"values": []}}})
         span["attributes"] = list(
             (found | self._of_the_run if span["name"] == names.PROGRESS else found).values()
@@ -145,4 +157,4 @@ class Filing:
 def _kind_of(span: Json) -> Kind:
     if span["name"] == names.PROGRESS:
         return LATEST
-    return RARE if span["name"] in _RARE or span["status"] else TRACES
+    return RARE if span["name"] in _RARE or span["status"].get("code") in _ERROR else TRACES

@@ -51,6 +51,9 @@ def printable_endpoint(signal: str) -> str:
 
 def stock_exporter(signal: str, **options: Any) -> Any:
     transport = protocol(signal).partition("/")[0]
+    if signal == "logs":
+        logs = sdk_internals.logs_module(f".exporter.otlp.proto.{transport}", name="log_exporter")
+        return logs.OTLPLogExporter(**options)
     module, name = {
         "traces": ("trace_exporter", "OTLPSpanExporter"),
         "metrics": ("metric_exporter", "OTLPMetricExporter"),

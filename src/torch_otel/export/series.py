@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections import deque
 from pathlib import Path
 
@@ -18,6 +19,22 @@ class Series:
         self._stem, self._kind, self._room = stem, kind, limit * kind.share
         self._sizes = {0: 0}
         """Of its parts, by number."""
+
+    def resume(self, beside: list[Path]) -> list[Path]:
+        """Go on from an earlier process's files, without any line that a kill tore. Returns them."""
+        pattern = (
+            re.escape(f"{self._stem.name}.{self._kind.name}")
+            + rf"(?:\.(\d+))?\.{self._kind.extension}"
+        )
+        parts = {
+            int(found[1] or 0): path
+            for path in beside
+            if (found := re.fullmatch(pattern, path.name))
+        }
+        if parts and not self._kind.is_replaced:
+            os.truncate(newest := parts[max(parts)], newest.read_bytes().rfind(b"\n") + 1)
+            self._sizes |= {part: path.stat().st_size for part, path in parts.items()}
+        return [parts[part] for part in sorted(parts)]
 
     def take_from(self, lines: deque[Line]) -> None:
         """Write and remove the first of them, and those after it that go in the same file."""

@@ -7,6 +7,7 @@ import os
 import socket
 from typing import Protocol
 
+from torch_otel.lifecycle import scheduler
 from torch_otel.model.identity import Identity, digest_of
 
 _instrumentations = itertools.count()
@@ -40,6 +41,8 @@ def from_environment(run_id: str | None) -> Identity:
         else None,
         restart_count=_integer("TORCHELASTIC_RESTART_COUNT") or 0,
         launched=_integer("WORLD_SIZE"),
+        job=scheduler.attributes(),
+        workflow=scheduler.workflow(),
     )
 
 

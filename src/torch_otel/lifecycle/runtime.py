@@ -113,6 +113,7 @@ class Runtime:
 
     def forked(self) -> None:
         meters.forget_all()
+        self.recorder.leave_active_step()
         _inherited.append(self.recorder.device)
         self._begin(after_fork=True)
         for callback in self.after_fork:

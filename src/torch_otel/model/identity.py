@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch_otel.model import names
@@ -26,6 +27,10 @@ class Identity(NamedTuple):
     restart_count: int = 0
     launched: int | None = None
     """How many ranks the launcher says that it started."""
+    job: Mapping[str, Any] | None = None
+    """Span attributes that say what scheduled it."""
+    workflow: Sequence[int] | None = None
+    """The trace and span that started the job."""
 
     @property
     def run_id(self) -> str:
@@ -49,7 +54,7 @@ class Identity(NamedTuple):
 
     def launch(self) -> dict[str, Any]:
         known = {names.LAUNCH_ID: self.launch_id, names.RESTART_COUNT: self.restart_count}
-        return known if self.launch_id else {}
+        return {**(known if self.launch_id else {}), **(self.job or {})}
 
     def ids(self, *key: object) -> tuple[int, int]:
         """The trace id and root span id that `key` has in this attempt."""

@@ -70,6 +70,16 @@ TRAIL = "pytorch.rank.trail"
 LAUNCH_ID = "pytorch.launch.id"
 RESTART_COUNT = "pytorch.launch.restart_count"
 SPANS_OMITTED = "torch_otel.spans_omitted"
+UNDER_RUN = "torch_otel.under_run"
+JOB_SCHEDULER = "pytorch.job.scheduler"
+JOB_NAME = "pytorch.job.name"
+JOB_ID = "pytorch.job.id"
+
+# Findings
+FINDING_EVENT = "pytorch.finding"
+FINDING = "pytorch.finding."
+FINDING_EPISODE = "pytorch.finding.episode"
+BUDGET_PART = "pytorch.budget.part"
 
 # Steps
 STEP_NUMBER = "pytorch.step.number"
@@ -329,3 +339,11 @@ PLAN_DURATION = _metric("torchrec.plan.duration", "histogram", "s", "Planning ti
 PLAN_MEMORY = _metric("torchrec.plan.memory", "gauge", "By", "Estimated memory of a rank")
 DROPPED = _metric("torch_otel.dropped", "counter", "{item}", "Telemetry left out at a limit")
 ERRORS = _metric("torch_otel.errors", "counter", "{error}", "Faults inside torch-otel")
+
+# Those of `serve` and `run`, and not of a rank.
+FINDING_ACTIVE = Metric(FINDING + "active", "gauge", "{finding}", "1 while it holds, then 0")
+FINDING_COST = Metric(FINDING + "cost", "gauge", "1", "Its share of the time")
+GOODPUT = Metric("pytorch.run.goodput", "gauge", "1", "The share of the run that was compute")
+WASTED = Metric("pytorch.run.wasted", "counter", "s", "Rank-seconds that were not compute")
+SERVED_RUNS = Metric("torch_otel.serve.runs", "gauge", "{run}", "Runs that are being judged")
+VERDICT_METRICS = FINDING_ACTIVE, FINDING_COST, GOODPUT, WASTED, SERVED_RUNS

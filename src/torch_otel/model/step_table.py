@@ -46,6 +46,13 @@ class Block(msgspec.Struct, gc=False, kw_only=True):
     sequence: _Column = 0
     """With `group`, the step's last collective on its largest group, by which ranks are lined up."""
 
+    def check(self) -> None:
+        """Raises `ValueError` unless it holds single steps, and every column is as long as they are."""
+        if self.last is not None:
+            raise ValueError("a span's block holds roll-ups")
+        for name in (*COLUMNS, "group", "sequence"):
+            self.column(name)
+
     def column(self, name: str) -> list[Any]:
         """Raises `ValueError` if it is too long or too short."""
         values = getattr(self, name)

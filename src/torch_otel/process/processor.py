@@ -237,7 +237,7 @@ class Processor:
         if lane is None:
             self._keep_what_outlives(step)
         if whole:
-            self.totals.add_step(first.mode, measured)
+            self.totals.add_step(first.mode, measured, lane)
             if first.epoch:
                 self._epochs.add_step(first.epoch, measured.end, measured.items, lane)
         state.device.forget_before(step.end)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import copy
+import importlib.util
 import inspect
 import logging
 import operator
@@ -41,6 +42,14 @@ _EXPORTER_MODULES = (
     "opentelemetry.exporter.otlp.proto.http.trace_exporter",
     "opentelemetry.exporter.otlp.proto.http.metric_exporter",
 )
+
+
+def logs_module(package: str, inside: str = "", name: str = "logs") -> Any:
+    """Before OpenTelemetry 1.46, the modules for logs had a leading underscore."""
+    public, private = (f"opentelemetry{package}.{prefix}{name}" for prefix in ("", "_"))
+    return importlib.import_module(
+        (public if importlib.util.find_spec(public) else private) + inside
+    )
 
 
 def is_known_version() -> bool:

@@ -22,7 +22,7 @@ from torch_otel.process import sdk_internals
 from torch_otel.process.metrics import meters
 from torch_otel.process.metrics.series import Point
 from torch_otel.process.processor import Processor
-from torch_otel.process.spans.writer import SpanWriter
+from torch_otel.process.spans.writer import SpanWriter, span_context
 
 # Between steps the caches are cold, so a turn costs nearly as much for one step as for several.
 _TICK_S = 1.0
@@ -183,6 +183,9 @@ class Worker:
         identity = self._recorder.identity.attributes()
         for metric, values, labels in self.processor.totals.take_histogram_values():
             self._meters.record(metric, values, {**labels, **identity})
+        traced, self.processor.totals.traced_steps = self.processor.totals.traced_steps, []
+        for seconds, labels, lane in traced:
+            self._meters.record_traced_step(seconds, {**labels, **identity}, span_context(*lane))
 
     @guarded
     def _write_spans(self, *, urgent: bool) -> None:

@@ -20,10 +20,14 @@ def test_the_compose_file_is_valid_with_pinned_images_and_ports_on_loopback():
         [*compose, "-f", CONFIG / "compose.yaml", "config", "--format", "json"]
     )
     services = json.loads(printed)["services"]
-    assert sorted(services) == ["collector", "jaeger", "prometheus"]
+    assert sorted(services) == ["collector", "jaeger", "prometheus", "serve"]
+    assert {port["host_ip"] for each in services.values() for port in each["ports"]} == {
+        "127.0.0.1"
+    }
+    build = services.pop("serve")["build"]
+    assert Path(build["context"], build["dockerfile"]).is_file()
     for service in services.values():
         assert service["image"].partition(":")[2].count(".") == 2
-        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
         assert all(Path(volume["source"]).is_file() for volume in service["volumes"])
 
 

@@ -1,6 +1,7 @@
 """Real jobs, through the stock launcher and exporters, into the real backends."""
 
 import json
+import socket
 import sys
 
 import pytest
@@ -16,7 +17,7 @@ from tests.support.launching import (
     report,
     torchrun,
 )
-from tests.support.stack import CONFIG, Stack
+from tests.support.stack import CONFIG, Stack, get
 
 PROTOCOLS = ["grpc", "http/protobuf"]
 
@@ -32,7 +33,8 @@ def stack(tmp_path_factory):
     with Stack(folder) as started:
         started.start_jaeger()
         started.start_collector("collector.yaml", folder / "extra.yaml")
-        started.start_prometheus(impatient={"> 180\n": "> 10\n", "for: 5m": "for: 1s"})
+        started.start_serve()
+        started.start_prometheus()
         yield started
 
 
@@ -77,24 +79,41 @@ def test_the_report_reads_jaeger_and_the_collectors_file(stack, jobs, monkeypatc
         assert "grpc" in report(source, "--run", "http")["other_runs"]
     assert report(f"{url}/trace/{stack.traces('grpc').named('step')[0].trace}")["run_id"] == "grpc"
     monkeypatch.setattr(jaeger, "PAGE", 5)  # so that Jaeger cuts its replies
-    assert reader.load(url, "grpc").run.spans == len(stack.traces("grpc").spans)
+    assert reader.load(url, "grpc").run.spans == len(stack.traces("grpc").of_ranks)
 
 
 def test_every_dashboard_query_returns_data(stack, jobs):
     dashboard = json.loads((CONFIG / "grafana" / "dashboard.json").read_text())
     for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
-        expression = target["expr"].replace("$run", "grpc").replace("$__rate_interval", "10m")
+        # Grafana makes it at least four of the target's intervals, which must hold two exports.
+        window = f"{4 * int(target.get('interval', '0m').removesuffix('m'))}m"
+        expression = target["expr"].replace("$run", "grpc").replace("$__rate_interval", window)
         if "wait_counter" in expression and torch.__version__ < "2.13":
             continue  # it may be unable to list them
         assert eventually(lambda expression=expression: stack.query(expression)), expression
     assert stack.query("count by (pytorch_run_id) (pytorch_rank_info)")
 
 
-def test_the_stall_rule_names_the_rank_and_host_of_a_real_job(stack, job):
-    settings = stack.settings("grpc", "stuck") | {"OTEL_TRACES_EXPORTER": "otlp"}
-    job.ranks("ddp_job.py", "--fault", "hang", OTEL_METRICS_EXPORTER="otlp", **settings)
-    firing = 'ALERTS{alertname="TorchJobStalled",pytorch_run_id="stuck",pytorch_rank="1"}'
-    assert eventually(lambda: stack.query(firing))[0][0]["host_name"]
+def test_the_step_histogram_has_exemplars_that_jaeger_knows(stack, jobs):
+    query = 'pytorch_step_duration_seconds_bucket{pytorch_run_id="grpc"}'
+    url = f"http://{stack.prometheus}/api/v1/query_exemplars"
+    found = eventually(lambda: get(url, query=query, start=0)["data"])
+    traces = {each["labels"]["trace_id"] for series in found for each in series["exemplars"]}
+    assert traces <= {span.trace for span in stack.traces("grpc").named("step")}
+
+
+def test_a_real_hang_is_one_finding_and_one_alert_where_both_run_and_serve_judge_it(stack, job):
+    words = TORCH_OTEL, "run", "--", *torchrun(), JOBS / "ddp_job.py", "--fault", "hang"
+    job.start(*words, stall_timeout=3, **stack.settings("grpc", "stuck"))
+    firing = 'ALERTS{alertname="TorchJobStuck",pytorch_run_id="stuck",pytorch_finding_cause="not_arrived"}'
+    assert eventually(lambda: stack.query(firing))[0][0]["host_name"] == socket.gethostname()
+    eventually(lambda: "hang-5" in [each["id"] for each in stack.server.hooked])
+
+    def opened():
+        spans = stack.traces("stuck").named("finding: hang")
+        return [span for span in spans if span["finding.id"] == "hang-5"]
+
+    assert [span["finding.ranks"] for span in eventually(opened)] == ["1"]
 
 
 def test_a_lone_jaeger_takes_the_traces_and_the_log_stays_short(stack, job):

@@ -16,6 +16,7 @@ TRAIN = "def train():\n for _ in range(2): step()\n"
         ([TRAIN + "train()\nlook()"], True),
         (["for _ in range(2):\n try: step()\n except OSError: pass\nlook()"], True),
         (["for n in range(2):\n step()\n look()"], False),
+        (["for n in range(2):\n step()\n exec('look()')"], False),  # as an import does
         (["for n in range(2):\n n and look()\n n or step()"], False),
         (["for n in range(2):\n try: step(); 1 / 0\n except Exception: look()"], False),
         ([TRAIN + "for epoch in range(2):\n train()\n look()"], False),

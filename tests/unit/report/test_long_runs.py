@@ -48,6 +48,20 @@ def test_at_the_limit_every_step_is_covered_and_each_spell_is_found(limited):
     assert finding["seconds_per_step"] == pytest.approx(0.03, rel=0.05)
 
 
+def test_a_range_is_never_judged_by_steps_outside_it(limited):
+    found = report(limited, "--steps", "701:900")
+    assert found["findings"] == []
+    first, last = map(int, re.search(r"ask for --steps (\d+):(\d+)", found["verdict"]).groups())
+    assert first < 701 < 900 < last
+    assert report(limited, "--steps", f"{first}:{last}")["coverage"]["missing"] == []
+    assert "ask for --steps" in in_process("report", "--steps", "701:702", limited).stderr
+
+
+def test_a_spell_in_the_first_steps_is_found_when_they_are_rolled_up(tmp_path):
+    long_runs.write(tmp_path, jitter(1500, 2, (1, slice(2, 16), 2.0)), output_limit=0.1)
+    assert [each["spells"] for each in report(tmp_path)["findings"]] == [[[2, 15]]]
+
+
 def test_the_page_marks_each_spell(limited):
     hints = re.findall(
         r"<title>straggler-data-1, from step (\d+)", torch_otel.load_report(limited).to_html()

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from opentelemetry import context, trace
 
+from torch_otel.capture.current_span import DetectedStep
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps.batches import Batches, Fetch, LoaderPass, Prefetched, Size, surplus
 from torch_otel.capture.steps.evaluation import Evaluation
@@ -82,6 +83,7 @@ class OpenStep(Iteration):
     handed_over_in: int | None = None
     """How many backward passes it had when another thread last gave it a batch."""
     token: Any = None
+    active: DetectedStep | None = None
 
 
 class _ScheduleRun(NamedTuple):
@@ -183,6 +185,8 @@ class StepMachine:
                     fetch.start, fetch.end, self.thread, for_training, epoch, loader.given, at_end
                 )
             )
+            if for_training and size is not None:
+                self._make_active()  # a plain model's forward pass has no hook of ours
 
     def enter(self, name: str, microbatch: Mapping[str, Any] | None = None) -> Began | None:
         """Begin a phase. Inside another, only an optimizer's closure has phases of its own.
@@ -280,6 +284,7 @@ class StepMachine:
                 self._recorder.add(Alive(end, self.thread))
         if self.open.start is None:
             self.state, self._passes_over_batch = State.BETWEEN, 0
+            _detach(self.open)
             self._floor = self.phases.free_since = end
 
     def evaluation_began(self) -> None:
@@ -397,11 +402,24 @@ class StepMachine:
             step.start = waits[0].start if waits else self._start_with_no_loader(name, now)
             self.state = State.DETECTED
             self.publish_position()
+            self._make_active()
         elif self.state is State.DETECTED and batches.fetches:
             self._set_evaluation_aside(waits)
         self._account_for_evaluation(waits, now)
         self._claim_waits(waits)
         return now
+
+    def _make_active(self) -> None:
+        number, recorder = self._numbering.number, self._recorder
+        if (
+            recorder.settings.schedules(number)
+            and self.thread.is_main
+            and self.drives
+            and threading.get_ident() == self.thread.id  # and not autograd's, standing in
+            and not trace.get_current_span().get_span_context().is_valid
+            and (lane := recorder.would_trace(number))
+        ):
+            self.open.active = recorder.active_step = DetectedStep(lane)
 
     def _start_with_no_loader(self, name: str, now: float) -> float:
         since = max([self._floor, *(fetch.end for fetch in self._batches.fetches)])
@@ -562,6 +580,8 @@ class StepMachine:
 
     def _reset(self, now: float) -> None:
         step = self.open
+        if step.active:
+            step.active.close()
         for loader in (*step.read, self._batches.current):
             if loader is not None:
                 loader.fetched = 0
@@ -575,6 +595,8 @@ class StepMachine:
 
 
 def _detach(step: OpenStep) -> None:
+    if step.active:
+        step.active.close()
     if step.token is not None:
         context.detach(step.token)
         step.token = None

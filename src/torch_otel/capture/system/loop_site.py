@@ -10,6 +10,7 @@ import dis
 import functools
 import sys
 from bisect import bisect_right
+from collections.abc import Iterator
 from types import CodeType, FrameType
 
 Site = tuple[tuple[CodeType, int], ...]
@@ -28,25 +29,28 @@ _DEAD_ENDS = (
 
 
 def here() -> Site:
-    return _of(sys._getframe(1))
+    """Up to the script or the notebook's cell. The kernel that runs cells is a loop too."""
+    found = []
+    for code, offset in _frames(sys._getframe(1)):
+        found.append((code, offset))
+        if code.co_name.startswith(("<module>", "<cell")):
+            break
+    return tuple(found)
 
 
 def has_left(site: Site, frame: FrameType) -> bool:
     """Whether the thread that is in `frame` can't get to `site` without being started anew."""
     return not any(
         code is own and _leads_to(code, standing, offset)
-        for own, standing in _of(frame)
+        for own, standing in _frames(frame)
         for code, offset in site
     )
 
 
-def _of(frame: FrameType | None) -> Site:
-    """Up to the script or the notebook's cell. The kernel that runs cells is a loop too."""
-    found = []
+def _frames(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
     while frame is not None:
-        found.append((code := frame.f_code, frame.f_lasti))
-        frame = None if code.co_name.startswith(("<module>", "<cell")) else frame.f_back
-    return tuple(found)
+        yield frame.f_code, frame.f_lasti
+        frame = frame.f_back
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+from opentelemetry.trace import SpanContext
 
 from torch_otel.capture.guard import guarded
 from torch_otel.model import names
@@ -68,6 +71,12 @@ class Meters:
     def record(self, metric: Metric, values: Sequence[float], attributes: Attributes) -> None:
         sdk_internals.record_many(
             self._instruments[metric], values, scrubbing.attributes(attributes)
+        )
+
+    def record_traced_step(self, seconds: float, attributes: Attributes, lane: SpanContext) -> None:
+        in_lane = trace.set_span_in_context(trace.NonRecordingSpan(lane), Context())
+        self._instruments[names.STEP_DURATION].record(
+            seconds, scrubbing.attributes(attributes), in_lane
         )
 
     def forget(self) -> None:

@@ -32,6 +32,8 @@ class Totals:
         self.measured: dict[Metric, dict[Labels, Measured]] = {}
         """The gauges that instrumentors set."""
         self.by_group = CallTotals()
+        self.traced_steps: list[tuple[float, Attributes, tuple[int, int]]] = []
+        """They wait for the step histogram, in which they become exemplars."""
         self.counts_for_job = True
         """False on a rank whose samples another rank counts too."""
         self.stage: int | None = None
@@ -49,9 +51,13 @@ class Totals:
         self._series[operation, self.group_label(group.label), origin].add(more)
         self.by_group.add(operation, group.name, origin, more)
 
-    def add_step(self, mode: str, figures: Figures) -> None:
+    def add_step(self, mode: str, figures: Figures, lane: tuple[int, int] | None = None) -> None:
+        """`lane` has the ids of its span, if it is traced."""
         labels = _mode_labels(mode)
-        self._values[names.STEP_DURATION, labels].append(figures.duration)
+        if lane:
+            self.traced_steps.append((figures.duration, dict(labels), lane))
+        else:
+            self._values[names.STEP_DURATION, labels].append(figures.duration)
         if figures.gap is not None:
             self._values[names.GAP_DURATION, labels].append(figures.gap)
         for phase, seconds in figures.phases.items():

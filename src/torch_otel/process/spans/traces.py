@@ -22,6 +22,7 @@ from torch_otel.process.work import Collective, Work
 
 SETUP_S = 60.0
 _LATE_S = 60.0
+_SHARED_FOR_S = 60.0
 _MOST_PLANNED = 20_000
 _STALL_SHARES = (names.STEP_NUMBER, names.STEP_GLOBAL)
 
@@ -138,11 +139,15 @@ class Traces:
         self.outbox.append(Planned(names.STALL, *ids, start, self._now(), details, forced=True))
 
     def standalone(self, name: str, start: float, end: float, details: Attributes) -> Planned:
-        """A span that is a trace of its own."""
-        ids = self._writer.new_id(128), self._writer.new_id(), 0
+        """A span with no parent and no children."""
+        ids = self._shared_trace(names.PROGRESS), self._writer.new_id(), 0
         plan = Planned(name, *ids, start, end, {**details, **self._common()})
         self.outbox.append(plan)
         return plan
+
+    def _shared_trace(self, kind: str) -> int:
+        """Ranks' bookkeeping shares a trace for a minute, or it would bury the steps in a search."""
+        return self._ids(kind, int((self._now() - self._began) / _SHARED_FOR_S))[0]
 
     def exit(self, failure: Failure | None, notes: Attributes) -> None:
         now = self._now()
@@ -167,6 +172,7 @@ class Traces:
         now = self._now()
         details = {**provisional.placement(), names.ATTEMPT_SUCCESSOR: self._identity.attempt_id}
         plan = self.standalone(names.RANK_EXIT, now, now, {})
+        plan.trace_id = self._writer.new_id(128)
         plan.attributes, plan.forced = {**details, **provisional.span_attributes()}, True
 
     def write_late(self, now: float, *, everything: bool) -> None:
@@ -208,6 +214,8 @@ class Traces:
     def _interval(self, pieces: list[Work], start: float | None = None) -> Planned | None:
         number, self._intervals = self._intervals, self._intervals + 1
         trace_id, root_id = self._identity.ids(names.INTERVAL, number, self._identity.rank)
+        if len(pieces) <= rank_spans.MOST_SPANS // _SHARED_FOR_S:  # too little to be worth a trace
+            trace_id = self._shared_trace(names.INTERVAL)
         common, now = self._common(), self._now()
         notable = any(r.failure or r.kind == "operation" for r in pieces)
         forced = self._force_next_interval or (notable and self._sampling.traces_as_notable())
@@ -249,6 +257,8 @@ class Traces:
             if identity.agreed and identity.world_size > size:
                 own, parts = identity.rank // size, -(-identity.world_size // size)
                 root.links = [self._ids(kind, number, p) for p in {0, (own + 1) % parts} - {own}]
+            if workflow := identity.workflow:
+                root.links = [*root.links, (workflow[0], workflow[1])]
             self.outbox.append(root)
             self._spent[trace_id] += 1
         return root_id

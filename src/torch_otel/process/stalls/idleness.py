@@ -16,6 +16,8 @@ _WAITS_FOR_INPUT = (
     "/connection.py",
     "/zmq/",
 )
+_WAITS_FOR_A_REPLY = ("/subprocess.py", "/http/client.py", "/httpcore/")
+"""A download or a child process waits in those files too, and is no request."""
 _REQUESTS = 3
 """A broadcast that has come this often before is how a server's ranks get their work."""
 
@@ -38,9 +40,9 @@ def serves(state: RankState, recorder: Recorder, stack: list[Place]) -> bool:
     if calls := _own_calls(state):
         alike = sum(call.request == calls[0].request for call in state.calls.recent)
         return calls[0].name == "broadcast" and alike > _REQUESTS
-    return not _is_in_torch(stack) and any(
-        w in at.file for at in stack[-2:] for w in _WAITS_FOR_INPUT
-    )
+    if _is_in_torch(stack) or any(w in at.file for at in stack[-6:] for w in _WAITS_FOR_A_REPLY):
+        return False
+    return any(w in at.file for at in stack[-2:] for w in _WAITS_FOR_INPUT)
 
 
 def _own_calls(state: RankState) -> list[Collective]:

@@ -152,6 +152,12 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
     if names.WORLD_SIZE in found:
         run.world_size = max(run.world_size, whole(found[names.WORLD_SIZE], names.WORLD_SIZE))
         rank.host = str(found.get(names.HOST, "")) or rank.host
+        said = span.service, *map(found.get, (names.JOB_SCHEDULER, names.JOB_NAME, names.JOB_ID))
+        if number == 0 or not any(run.job.values()):
+            run.job.update(
+                (key, str(value)) for key, value in zip(run.job, said, strict=True) if value
+            )
+        run.is_under_run |= names.UNDER_RUN in found
         if names.LAUNCH_ID in found:
             run.launch_ids.add(str(found[names.LAUNCH_ID]))
             run.restart_count = max(run.restart_count, int(found.get(names.RESTART_COUNT, 0)))

@@ -26,6 +26,7 @@ class Span(msgspec.Struct, gc=False):
     error: str | None
     """The status message, if it failed."""
     events: list[Any]
+    service: str = ""
 
     @property
     def seconds(self) -> float:
@@ -75,6 +76,7 @@ def spans(document: Any) -> Iterator[Span]:
         hint = "; for Jaeger's own format, give its URL instead" if "data" in document else ""
         raise ValueError(f'an object with no "resourceSpans"{hint}')
     for resource in document.get("resourceSpans") or ():
+        service = service_of(resource.get("resource"))
         for scope in resource.get("scopeSpans") or ():
             for span in scope.get("spans") or ():
                 keys = {pair["key"] for pair in span.get("attributes") or ()}
@@ -91,7 +93,13 @@ def spans(document: Any) -> Iterator[Span]:
                         attributes(span),
                         str(status.get("message", "")) if failed else None,
                         span.get("events") or [],
+                        service,
                     )
+
+
+def service_of(resource: Any) -> str:
+    named = (p for p in (resource or {}).get("attributes") or () if p["key"] == "service.name")
+    return str(next((attribute(pair)[1] for pair in named), ""))
 
 
 def attributes(holder: Any) -> dict[str, Any]:

@@ -67,13 +67,18 @@ class RankSteps:
         self._older, self._length = Rows.none(), 1
         self._stored = Rows.none()
         """The rank's own roll-ups, which also hold the steps that did not come one by one."""
+        self.cut_roll_ups: tuple[int, int] | None = None
+        """The first and last step of those that an end of the window falls in. They are left out."""
 
     def add(self, blocks: list[Block], room: int, window: range) -> None:
         """It keeps the steps in `window`: `room` of them one by one, and twice as many roll-ups."""
         for block in (block for block in blocks if block.last is not None):
             first, last = _column([block], "step"), _column([block], "last")
             stored = Rows(first, last, _values([block]), _values([block], "max_"))
-            stored = stored.pick((last >= window.start) & (first < window.stop))
+            is_inside = (first >= window.start) & (last < window.stop)
+            if (is_cut := (last >= window.start) & (first < window.stop) & ~is_inside).any():
+                self.cut_roll_ups = int(first[is_cut].min()), int(last[is_cut].max())
+            stored = stored.pick(is_inside)
             self._stored = max(self._stored, stored, key=lambda rows: rows.sums[:, STEPS].sum())
         if blocks := [block for block in blocks if block.last is None]:
             self._add_singles(blocks, window)
@@ -97,7 +102,7 @@ class RankSteps:
 
     def roll_ups(self) -> Rows:
         """All that isn't in `singles`."""
-        first, last, sums, peaks = self._stored.rolled_up(self._stored.first // self._length)
+        first, last, sums, peaks = self._coarsened(self._stored)
         if not (len(first) and len(self.seen)):
             return self._stored if len(first) else self._older
         held = Rows.joined(self._older, self.singles)
@@ -115,11 +120,15 @@ class RankSteps:
     def _roll_up(self, leaving: Rows, most: int) -> None:
         reached = self._older.first.searchsorted(leaving.first[0] // self._length * self._length)
         changed = Rows.joined(self._older.pick(slice(reached, None)), leaving)
-        changed = changed.rolled_up(changed.first // self._length)
-        self._older = Rows.joined(self._older.pick(slice(reached)), changed)
+        self._older = Rows.joined(self._older.pick(slice(reached)), self._coarsened(changed))
         while len(self._older.first) > most:
             self._length *= 2
-            self._older = self._older.rolled_up(self._older.first // self._length)
+            self._older = self._coarsened(self._older)
+
+    def _coarsened(self, rows: Rows) -> Rows:
+        """Into the ranges that ranks use themselves: 0, 1, 2-3, 4-7 and so on, up to one length."""
+        early, later = np.frexp(rows.first)[1], rows.first // self._length * self._length
+        return rows.rolled_up(np.where(later > 0, later, 1 << early.astype(np.int64) >> 1))
 
     def _add_singles(self, blocks: list[Block], window: range) -> None:
         steps, new = np.unique(_column(blocks, "step"), return_index=True)

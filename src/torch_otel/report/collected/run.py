@@ -21,8 +21,8 @@ MOST_SAMPLES = 1024
 _SAME_MOMENT_NS = 10**9
 
 EVERY_STEP = range(1 << 62)
-_MOST_SINGLE_STEPS, _LEAST_SINGLE_STEPS = 2**16, 2**10
-"""Held one by one: of all ranks together, and of each rank however many there are."""
+_MOST_SINGLE_STEPS = 2**16
+"""Held one by one, of all ranks together."""
 _MOST_UNSETTLED_ROWS = 2**14
 
 
@@ -212,6 +212,8 @@ class Wanted(NamedTuple):
     steps: range = EVERY_STEP
     every_span: bool = False
     """Those of all its traced steps, which takes much more memory."""
+    least_rows: int = 2**10
+    """How many of each rank's steps to hold one by one, however many ranks there are."""
 
 
 class Run:
@@ -219,7 +221,9 @@ class Run:
 
     def __init__(self, run_id: str, attempt_id: str, wanted: Wanted = Wanted()) -> None:  # noqa: B008
         self.run_id, self.attempt_id = run_id, attempt_id
-        self.window = wanted.steps
+        self.window, self._least_rows = wanted.steps, wanted.least_rows
+        self.job: dict[str, str | None] = dict.fromkeys(("service", "scheduler", "name", "id"))
+        self.is_under_run = False
         self.start, self.end = 1 << 63, 0
         self.launch_ids: set[str] = set()
         self.restart_count = 0
@@ -262,11 +266,11 @@ class Run:
         """Arrays are slow to grow, so blocks wait until there are many, or until `settle`."""
         self._unsettled[rank].append(block)
         self.rows += len(block.step)
-        if self.rows - self._settled_rows > _MOST_UNSETTLED_ROWS:
+        if self.rows - self._settled_rows > max(_MOST_UNSETTLED_ROWS, 64 * self.world_size):
             self.settle()
 
     def settle(self) -> None:
-        room = max(_MOST_SINGLE_STEPS // max(self.world_size, len(self.ranks)), _LEAST_SINGLE_STEPS)
+        room = max(_MOST_SINGLE_STEPS // max(self.world_size, len(self.ranks)), self._least_rows)
         self._settled_rows = self.rows
         while self._unsettled:
             rank, blocks = self._unsettled.popitem()
@@ -281,6 +285,20 @@ class Run:
             return False
         traced = self.rows > 0 or any(rank.last_traced for rank in self.ranks.values())
         return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
+
+    @property
+    def wider_window(self) -> str | None:
+        """What to tell a user whose `--steps` cuts through roll-ups."""
+        cut = [step for rank in self.ranks.values() for step in rank.steps.cut_roll_ups or ()]
+        if not cut:
+            return None
+        first, last = min(*cut, self.window.start), max(*cut, self.window.stop - 1)
+        wider = f"{first}:{'' if self.window.stop == EVERY_STEP.stop else last}"
+        return f"A roll-up can't be split, so ask for --steps {wider}"
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.missing_ranks and all(rank.has_ended for rank in self.ranks.values())
 
     @property
     def was_signalled(self) -> bool:

@@ -20,6 +20,8 @@ class Bar(NamedTuple):
     end: int
     detail: str
     microbatch: int | None
+    ids: tuple[str, str] | None = None
+    """Of a `rank N` span or a stall, its trace and itself."""
 
 
 class Timelines(dict[int, list[Bar]]):
@@ -41,7 +43,12 @@ class Timelines(dict[int, list[Bar]]):
         if step in self and self._bars < _MOST_BARS:
             self._bars += 1
             microbatch = span.attributes.get(names.MICROBATCH)
-            self[step].append(Bar(rank, span.name, span.start, span.end, detail, microbatch))
+            ids = (
+                (span.trace_id, span.span_id)
+                if span.name in (names.lane(rank), names.STALL)
+                else None
+            )
+            self[step].append(Bar(rank, span.name, span.start, span.end, detail, microbatch, ids))
 
 
 def widened(steps: range, step: int) -> range:

@@ -73,6 +73,14 @@ BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
 )
 """What slows the whole job. Each is given the stragglers, so that it doesn't count their delay again."""
 
+KINDS = ("straggler", "hang", "mismatch", "failure", "bottleneck", "correctness")
+CAUSES = (
+    *("input", "worker_start", "checkpoint", "evaluation", "gc", "compilation", "communication"),
+    *("redundant_sync", "stage_imbalance", "pipeline_bubble", "imbalance", "host_bound"),
+    *("oversubscription", "cpu_contention", "slowdown", "memory_growth", "other"),
+)
+"""Of bottlenecks."""
+
 _SYMPTOMS = ("communication", "imbalance", "input", "other", "slowdown")
 """What waiting for a core looks like. Their advice would be wrong, so they aren't listed with it."""
 

@@ -22,6 +22,8 @@ LASTING = 4
 """A spell that has passed matters with this many times the evidence, or this fraction of the run."""
 COSTLY_S = 60.0
 """A spell that loses this much counts even where other ranks have had ones like it."""
+STARK = 12
+"""So does one whose steps lose this many times the least delay, which about doubles them."""
 EXPLAINED_SHARE = 2 / 3
 """Waiting for a core explains a delay if it makes up this much. More work on a busy host makes up less."""
 THROUGHOUT_SHARE = 0.8

@@ -11,6 +11,7 @@ from torch_otel.report import arrays, words
 from torch_otel.report.collected.run import EVERY_STEP
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import at
+from torch_otel.report.detectors.bottlenecks import cores
 from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.steps import coverage
 from torch_otel.report.facts.stops import stacks
@@ -81,7 +82,8 @@ def _missing_steps(analysis: Analysis) -> str | None:
     count = words.count(sum(last - first + 1 for first, last in found.missing), "step")
     between = f"between steps {found.missing[0][0]} and {found.missing[-1][1]}"
     who = f"{words.sentence(words.rank_list(lacking))} lack{'s' * (len(lacking) == 1)}"
-    return f"{who} {count}, {between}, and those were not examined."
+    hint = f" {wider}." if (wider := analysis.run.wider_window) else ""
+    return f"{who} {count}, {between}, and those were not examined.{hint}"
 
 
 def _idle(analysis: Analysis) -> Iterator[str]:
@@ -113,7 +115,7 @@ def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
         if analysis.steps:
             lines.append("The budget counts waiting for a rank with no data as communication.")
     lines += filter(None, [_device_error(analysis), _missing_steps(analysis)])
-    lines += _idle(analysis)
+    lines += [*_idle(analysis), *cores.lesser_waits(analysis)]
     if summarized := coverage.of(analysis)[0].summarized:
         lines.append(
             f"{summarized} earlier steps were judged from roll-ups, which blur a spell's ends."

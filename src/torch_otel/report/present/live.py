@@ -42,7 +42,7 @@ class View:
     def __init__(self, loaded: Loaded) -> None:
         run, analysis = loaded.run, Analysis(loaded.run)
         self.report = summary.headline(analysis, loaded)
-        self.has_ended = not run.missing_ranks and all(r.has_ended for r in run.ranks.values())
+        self.has_ended = run.has_ended
         self.states = _states(analysis, self.report["findings"])
         self.step_seconds = _recent_step(analysis)
         self._items = throughput.items_per_step(analysis)

@@ -48,6 +48,7 @@ def headline(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = N
     return {
         "run_id": run.run_id,
         "attempt_id": run.attempt_id,
+        "job": dict(run.job),
         "world_size": run.world_size,
         "steps": analysis.steps,
         "spans": run.spans,

@@ -118,9 +118,8 @@ class Attempts:
             raise InputError("; ".join([f"{source}: no spans of torch-otel's", *notes]))
         if best.window != EVERY_STEP and not any(len(r.steps.covered) for r in best.ranks.values()):
             count = max(rank.step_count for rank in best.ranks.values())
-            raise InputError(
-                f"{source}: run {best.run_id} has none of those steps; it took {count}"
-            )
+            why = best.wider_window or f"run {best.run_id} has none of those steps; it took {count}"
+            raise InputError(f"{source}: {why}")
         taken = self._gather_joining(best) if best.is_joining else {best.attempt_id}
         others = [
             attempt if run == best.run_id else run

@@ -42,6 +42,7 @@ class _Scope(msgspec.Struct, gc=False):
 
 class _Resource(msgspec.Struct, rename="camel", gc=False):
     scope_spans: list[_Scope] = []
+    resource: Any = None
 
 
 class _Request(msgspec.Struct, rename="camel", forbid_unknown_fields=True, gc=False):
@@ -59,8 +60,9 @@ def decode(line: str) -> Sequence[Span | Block] | None:
         if line.startswith(_BLOCK_START):
             return [step_table.decode(line)]
         return [
-            _convert(span, found)
+            _convert(span, found, service)
             for resource in _decode_request(line).resource_spans
+            for service in [otlp.service_of(resource.resource)]
             for scope in resource.scope_spans
             for span in scope.spans
             if names.RUN_ID in (found := dict(map(_attribute, map(bytes, span.attributes))))
@@ -76,7 +78,7 @@ def _attribute(text: bytes) -> tuple[str, Any]:
     return otlp.attribute(_decode_any(text))
 
 
-def _convert(span: _Span, attributes: dict[str, Any]) -> Span:
+def _convert(span: _Span, attributes: dict[str, Any], service: str) -> Span:
     status = span.status
     return Span(
         span.name,
@@ -88,4 +90,5 @@ def _convert(span: _Span, attributes: dict[str, Any]) -> Span:
         attributes,
         status.message if status is not None and status.code in otlp.ERROR_CODES else None,
         span.events,
+        service,
     )

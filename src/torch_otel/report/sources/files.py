@@ -82,7 +82,7 @@ class Files:
     def _read_batch(self, paths: list[Path], on_progress: OnProgress) -> None:
         sizes = {path: path.stat().st_size for path in paths if path.exists()}
         total, before = sum(sizes.values()), 0
-        skips = skimming.bytes_to_skip(sizes) if self._runs.keeping == Wanted() else {}
+        skips = skimming.bytes_to_skip(sizes) if self._runs.keeping[:2] == Wanted()[:2] else {}
 
         def advance(bytes_of_this_file: int) -> None:
             on_progress(before + bytes_of_this_file, total)

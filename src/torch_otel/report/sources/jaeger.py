@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import heapq
 import http.client
 import json
 import re
@@ -11,6 +12,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from datetime import datetime, timezone
+from itertools import chain
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
@@ -25,6 +27,7 @@ PAGE = 200
 A short one may have too: Cassandra stops after so many index rows, newest first. So we ask again for
 what came before its oldest trace, until a reply is empty.
 """
+_INDEX_ROWS = 3
 _TIMEOUT_S = 30
 _MOST_BYTES = 512 * 2**20
 _MOST_REQUESTS = 5000
@@ -109,8 +112,10 @@ class Jaeger:
                 periods += [(start, middle), (middle, end)]
             elif is_news:
                 periods.append((start, max(starts[0])))
-            elif (before := min(map(min, starts)) - 1000) > start:  # Jaeger keeps microseconds
-                periods.append((start, before))
+            else:  # a long trace's spans may have used up the index rows, and hidden others
+                read = heapq.nlargest(_INDEX_ROWS * PAGE, chain.from_iterable(starts))
+                if (before := read[-1] - 1000) > start:  # Jaeger keeps microseconds
+                    periods.append((start, before))
 
     def _has_ranks(self, service: str) -> bool:
         operations = self._listed(self._get("operations", {"service": service}) or [], "operations")

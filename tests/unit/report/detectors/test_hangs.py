@@ -134,15 +134,17 @@ def test_a_waiter_whose_peer_did_arrive_is_blamed_for_its_own_abort():
 @pytest.mark.parametrize(
     ("steps", "reasons", "waits", "is_hung"),
     [
-        (5, ("idle", "idle"), False, False),
-        (5, ("idle", None), False, True),
-        (5, ("idle", None), True, True),
-        (0, ("idle", None), True, False),
-        (0, (None, "idle"), True, False),
-        (0, (None, None), True, True),
+        (5, ("idle", "idle"), None, False),
+        (5, ("idle", None), None, True),
+        (5, ("idle", None), "broadcast", True),
+        (0, ("idle", None), "broadcast", False),
+        (0, ("idle", None), "barrier", True),
+        (0, (None, "idle"), "broadcast", False),
+        (0, (None, None), "broadcast", True),
     ],
 )
 def test_idle_ranks_are_hung_only_if_they_hold_training_up(steps, reasons, waits, is_hung):
     job = Builder(2).train(steps).stall(0, {"0": steps}, reason=reasons[0])
-    job.stall(1, {"0": steps + waits}, *[("0", steps + 1)] * waits, reason=reasons[1])
+    calls = [("0", steps + 1)] * bool(waits)
+    job.stall(1, {"0": steps + len(calls)}, *calls, reason=reasons[1], operation=waits)
     assert [each.kind for each in job.findings()] == ["hang"] * is_hung

@@ -154,13 +154,12 @@ def test_ranks_that_take_turns_at_being_slow_for_long_are_both_named():
 @pytest.mark.parametrize("noise", [0, 0.03])
 def test_roll_ups_are_judged_as_their_steps_would_be(monkeypatch, late, found, noise):
     monkeypatch.setattr(run, "_MOST_SINGLE_STEPS", 0)
-    monkeypatch.setattr(run, "_LEAST_SINGLE_STEPS", 32)
     draw, seconds = random.Random(0), 16 / max(len(late), 1)
 
     def delays(step, rank):
         return {"forward": draw.uniform(0, noise), "data": seconds * (rank == 1 and step in late)}
 
-    report = Builder(3).train(1000, delays).report()
+    report = Builder(3).train(1000, delays).report(least_rows=32)
     spell = [pytest.approx(200, abs=32), pytest.approx(599, abs=32)]
     assert [(each["ranks"], each["spells"]) for each in report["findings"]] == [
         ([1], [spell])
@@ -191,12 +190,18 @@ def test_a_rank_that_waits_for_a_core_is_no_straggler(queued, cores, verdicts):
     assert [(each.get("kind", each["cause"]), each["ranks"]) for each in found] == [
         (v, [1]) for v in verdicts
     ]
+    assert any("a core on rank 1" in note for note in report["notes"]) == (not verdicts)
 
 
-@pytest.mark.parametrize(("peers_loading", "verdict"), [(0.199, "input"), (0.12, "straggler")])
-def test_a_slow_loader_is_a_straggler_only_if_its_peers_are_quicker(peers_loading, verdict):
+@pytest.mark.parametrize(
+    ("loading", "peers_loading", "verdict"),
+    [(0.2, 0.199, "input"), (0.2, 0.12, "straggler"), (0.11, 0.11, "straggler")],
+)
+def test_workers_that_set_the_pace_make_a_straggler_only_if_its_peers_are_quicker(
+    loading, peers_loading, verdict
+):
     job = Builder(2)
-    job.details = lambda step, rank: {"loading": 0.2 if rank else peers_loading}
+    job.details = lambda step, rank: {"loading": loading if rank else peers_loading}
     report = job.train(40, slow(1, data=0.1)).report()
     assert [
         each.get("kind", each["cause"]) for each in report["findings"] + report["bottlenecks"]
@@ -210,3 +215,13 @@ def test_spells_that_all_ranks_have_now_and_then_are_noise(seconds, found):
         return {"data": seconds if rank == 0 and step >= 775 else usual}
 
     assert [each.ranks for each in Builder(4).train(800, delays).findings()] == found
+
+
+def test_ranks_that_take_turns_at_being_far_slower_are_all_named():
+    job = Builder(8).train(400, lambda step, rank: {"forward": 0.1 * (step // 100 == rank)})
+    assert sorted(rank for each in job.findings() for rank in each.ranks) == [0, 1, 2, 3]
+
+
+def test_a_straggler_whose_latest_steps_are_still_on_their_way_is_still_active():
+    job = Builder(3).train(40, slow(2, data=0.05)).train(20, members=[0, 1], transfer=0.05)
+    assert [(each.ranks, each.active) for each in job.findings()] == [([2], True)]

@@ -41,9 +41,10 @@ def test_roll_ups_begin_on_a_multiple_of_their_length_and_fit_their_room():
     for at in range(3, 100_000, 50):
         rolled.add(block(list(range(at, at + 50))))
     found = step_table.decode(text := rolled.encoded(5000))
-    length = found.step[2] - found.step[1]
+    length = found.step[-1] - found.step[-2]
     assert (len(text) < 5000, length.bit_count(), found.step[0]) == (True, 1, 3)
-    assert found.step[1:] == list(range(length, 100_003, length))
+    early = [2**power for power in range(2, length.bit_length() - 1)]
+    assert found.step[1:] == early + list(range(length, 100_003, length))
 
 
 @given(st.lists(st.sampled_from([0.0, 1.0, 2.5, 7.0, np.nan]), min_size=1, max_size=7))

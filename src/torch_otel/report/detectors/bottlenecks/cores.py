@@ -102,6 +102,18 @@ def find_contention(analysis: Analysis, stragglers: list[int]) -> list[Bottlenec
     ]
 
 
+def lesser_waits(analysis: Analysis) -> Iterator[str]:
+    """A note, for waiting that clears a rank of blame, and that is too brief or unclear to advise on."""
+    saving = savings.of(analysis, "queued", part=lateness.queued)
+    if saving.share < thresholds.LATE_SHARE or saving.seconds < thresholds.NOTICEABLE_RUN_S:
+        return
+    if not (find_contention(analysis, []) or find_oversubscription(analysis, [])):
+        yield (
+            f"Waiting for a core on {words.rank_list(saving.ranks)} cost the job up to "
+            f"{saving.share:.0%}. The job's own threads and loader workers may be why, or a neighbour."
+        )
+
+
 def _hosts(analysis: Analysis) -> Iterator[_Host]:
     by_host: dict[str, dict[int, Rank]] = defaultdict(dict)
     for number, rank in analysis.run.ranks.items():

@@ -15,6 +15,7 @@ from torch_otel.report.facts.stops import blocked
 from torch_otel.report.facts.stops.blocked import Waits
 from torch_otel.report.facts.stops.endings import standing_error, timed_out
 
+_HAND_OUT_WORK = ("broadcast", "scatter", "recv")
 _FROZEN = "native code holds the GIL, or the process is stopped"
 _FROZEN_ADVICE = (
     "No Python thread runs there, so we have no stack. Take one with py-spy dump --native."
@@ -46,6 +47,8 @@ def _is_idle(analysis: Analysis, state: Waits) -> bool:
     if state.waiting and analysis.steps:
         return False
     waiters, others = state.waiting.keys(), state.stalls.keys() - state.waiting.keys()
+    if any(call.operation not in _HAND_OUT_WORK for call in state.waiting.values()):
+        return False
     return any(ranks and ranks <= idle for ranks in (waiters, others))
 
 

@@ -64,7 +64,8 @@ def _is_its_own_doing(delay: Delay) -> bool:
         return False
     # Of equally slow loaders, only the one that has no batches in hand makes its rank wait.
     loading, peers_loading = delay.means("loading")
-    is_paced = delay.cause == "data" and loading > delay.means("own")[1]
+    own, peers_own = delay.means("own")
+    is_paced = delay.cause == "data" and loading > max(peers_own, thresholds.EXPLAINED_SHARE * own)
     return not (is_paced and loading - peers_loading < delay.floor)
 
 

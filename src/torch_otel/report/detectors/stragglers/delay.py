@@ -39,7 +39,8 @@ class Delay:
         self.spells = [[int(table.first[s.rows[0]]), int(table.last[s.rows[-1]])] for s in found]
         self.late_lately = float(lateness.times[found[-1].rows, place].sum())
         """How many late steps its last spell has."""
-        since = table.weights[found[-1].rows.stop :].sum()
+        # Its peers' latest steps may have reached us before its own.
+        since = (table.weights * lateness.is_known[:, place])[found[-1].rows.stop :].sum()
         self.is_active = bool(since < thresholds.RECURRING * self.steps / self.late.steps)
         self.cause = max(names.OWN_TIME, key=self._behind_in)
         """Where it is furthest behind its peers."""

@@ -48,7 +48,7 @@ class Lateness:
         self.floor = np.fmax(thresholds.LATE_S, thresholds.LATE_SHARE * table.pace)
         self.late = self.excess >= self.floor[:, None]
         self._lateness = self.excess * self.late
-        self._is_known = ~np.isnan(excess)
+        self.is_known = ~np.isnan(excess)
         self._bar = math.log(len(_STAKES) * world_size * len(table) / thresholds.FALSE_ALARMS)
         self._noise, self.times = np.zeros_like(excess), self.late.astype(float)
         """In at least how many of the row's steps it was late."""
@@ -87,7 +87,9 @@ class Lateness:
         for (place, spell), cost in zip(listed, costs, strict=True):
             along = places[(starts < spell.rows.stop) & (stops > spell.rows.start)]
             others = np.sort(np.r_[[0.0] * thresholds.RECURRING, costs[~np.isin(places, along)]])
-            if cost >= min(thresholds.LASTING * others[-thresholds.RECURRING], thresholds.COSTLY_S):
+            stark = thresholds.STARK * (self.table.weights[spell.rows] @ self.floor[spell.rows])
+            usual = others[-thresholds.RECURRING]
+            if cost >= min(thresholds.LASTING * usual, thresholds.COSTLY_S, stark):
                 kept[place].append(spell)
         yield from sorted(kept.items())
 
@@ -105,7 +107,7 @@ class Lateness:
         counted = np.where(
             late_by > 0, np.fmin(self.times, clear).clip(1), self.table.weights[:, None]
         )
-        return np.asarray(won * counted * self._is_known)
+        return np.asarray(won * counted * self.is_known)
 
     @staticmethod
     def _times_in(rolled: Table, late_by: Array) -> Array:

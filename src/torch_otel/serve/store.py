@@ -1,0 +1,261 @@
+"""All the runs in the server: their limits, their expiry, and when each is judged."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import shutil
+import socket
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_otel.export.files import folder_name
+from torch_otel.export.filing import Owner
+from torch_otel.export.otlp_json import Json
+from torch_otel.live import signals
+from torch_otel.live.hook import Hook
+from torch_otel.live.publishing import Publisher
+from torch_otel.live.tracker import Change
+from torch_otel.model import names, step_table
+from torch_otel.report import words
+from torch_otel.report.collected import otlp
+from torch_otel.report.errors import MALFORMED, InputError
+from torch_otel.report.present import fleet
+from torch_otel.report.result import load_report
+from torch_otel.serve import served
+from torch_otel.serve.requests import Batch
+from torch_otel.serve.served import Served
+
+_LONGEST_ID = 200
+_JUDGED_EVERY_S = 2.0
+_LOOKED_AT_EVERY_S = 60.0
+_JUDGING_SHARE = 0.2
+"""Of the time, for one run."""
+_LINGERS_S = 45.0
+"""A run that is done stays for this long, so that its gauges' last values are exported."""
+
+
+class Limits(NamedTuple):
+    """docs/serve.md says what each one means."""
+
+    max_runs: int = 256
+    max_ranks: int = 4096
+    rank_megabytes: float = 16
+    disk_gigabytes: float = 50
+    keep_days: float = 14
+
+
+class Store:
+    """Only one thread may call it."""
+
+    def __init__(self, folder: Path, limits: Limits, hook: Hook | None) -> None:
+        self._folder, self._limits, self._hook = folder, limits, hook
+        self.publisher = Publisher()
+        self._open: dict[str, Served] = {}
+        self._cards: dict[str, Json] = {}
+        """Of every run on disk, by the name of its folder."""
+        self._sizes: dict[str, int] = {}
+        self._is_full, self._swept_at = False, 0.0
+        self._delivered: list[tuple[Served, Change]] = []
+        for path in sorted(filter(Path.is_dir, folder.iterdir())):
+            self._take_up(path)
+
+    def add(self, batches: list[Batch], *, is_relayed: bool) -> tuple[int, str]:
+        """Returns how many spans it rejects, and why the last. Raises `OSError` if they are to be sent again."""
+        if self._is_full:
+            raise OSError(0, "running jobs fill --disk-gigabytes")
+        rejected, why = 0, ""
+        for resource, spans in batches:
+            kept: dict[tuple[Served, Owner], list[Json]] = defaultdict(list)
+            sizes: dict[Owner, int] = defaultdict(lambda: 1)
+            for span in spans:
+                try:
+                    if found := self._take(resource, span, is_relayed=is_relayed):
+                        kept[found[:2]].append(span)
+                        sizes[found[1]] = max(sizes[found[1]], found[2])
+                except (InputError, *MALFORMED) as error:
+                    rejected, why = rejected + 1, str(error)[:300]
+            for (run, owner), own in kept.items():
+                try:
+                    run.keep(owner, resource, own, sizes[owner])
+                except MALFORMED as error:
+                    rejected, why = rejected + len(own), repr(error)[:300]
+        return rejected, why
+
+    def tick(self) -> None:
+        """Call it every second or so."""
+        while self._delivered:
+            run, change = self._delivered.pop()
+            run.note_sent(change)
+        for name, run in list(self._open.items()):
+            waited = time.monotonic() - run.judged_at
+            rest = max(
+                _JUDGED_EVERY_S,
+                run.judging_took
+                * (1 if run.is_urgent or run.may_be_stopped else 1 / _JUDGING_SHARE),
+            )
+            if waited > (
+                rest if run.has_news or not run.tracker.is_settled else _LOOKED_AT_EVERY_S
+            ):
+                self._judge(name, run)
+            elif run.is_done and waited > _LINGERS_S:
+                del self._open[name]
+                self.publisher.forget(name)
+            for change in run.take_due():
+                self.publisher.tell(
+                    change, functools.partial(self._delivered.append, (run, change))
+                )
+        own = names.SERVED_RUNS, len(self._open), {names.HOST: socket.gethostname()}
+        self.publisher.forget("")
+        self.publisher.show("", "torch-otel-serve", [own])
+        if time.monotonic() - self._swept_at > _LOOKED_AT_EVERY_S:
+            self._sweep()
+
+    def fleet(self) -> Json:
+        return fleet.summarize(self._cards.values())
+
+    def front_page(self) -> str:
+        links = {card["run_id"]: f"runs/{name}" for name, card in self._cards.items()}
+        return fleet.render_page(self.fleet(), links)
+
+    def page(self, name: str) -> str | None:
+        """Only a name that we know becomes a path. Raises `InputError`."""
+        if name in self._open:
+            return self._open[name].page()
+        return load_report(self._folder / name).to_html() if name in self._cards else None
+
+    def _take_up(self, path: Path) -> None:
+        """Only a folder that we made is ours to judge, or to delete."""
+        if not (path / served.STATE).exists():
+            return
+        state = served.stored_state(path)
+        self._sizes[path.name] = _size_of(path)
+        if card := state.get("card"):
+            self._cards[path.name] = card
+        is_told = not state.get("unsent") and all(
+            Change(*c).state == "closed" for c in state.get("told", {}).values()
+        )
+        is_current = all(
+            each.stat().st_mtime <= (path / served.STATE).stat().st_mtime for each in path.iterdir()
+        )
+        if not (card and card["state"] != "running" and is_told and is_current):
+            with _told_of(path.name):
+                self._open[path.name] = Served(path, self._limits.rank_megabytes * 1e6)
+
+    def _take(
+        self, resource: Json, raw: Json, *, is_relayed: bool
+    ) -> tuple[Served, Owner, int] | None:
+        request = {"resourceSpans": [{"resource": resource, "scopeSpans": [{"spans": [raw]}]}]}
+        if (span := next(otlp.spans(request), None)) is None:
+            found = otlp.attributes(raw)
+            run = self._open.get(folder_name(found[names.RUN_ID]))
+            if run and is_relayed and names.FINDING_EPISODE in found:
+                keys = (
+                    names.ATTEMPT_ID,
+                    names.FINDING + "id",
+                    names.FINDING_EPISODE,
+                    names.FINDING + "state",
+                )
+                run.told_by_run.add(tuple(found[key] for key in keys))
+            return None
+        found = span.attributes
+        owner = Owner(
+            found[names.RUN_ID], found.get(names.ATTEMPT_ID, found[names.RUN_ID]), found[names.RANK]
+        )
+        world_size = found.get(names.WORLD_SIZE, 1)
+        if not all(0 < len(each) <= _LONGEST_ID for each in owner[:2]):
+            raise InputError(f"a run's id must have 1 to {_LONGEST_ID} characters")
+        if max(owner.rank + 1, world_size) > self._limits.max_ranks:
+            raise InputError(f"run {owner.run} has more ranks than --max-ranks")
+        for text in found.get(names.STEP_BLOCKS, ()):
+            if text.endswith("}"):  # or it was cut, which the report tells of
+                step_table.decode(text).check()
+        run = self._run_for(owner)
+        run.take(span)
+        run.is_relayed = is_relayed
+        return run, owner, world_size
+
+    def _run_for(self, owner: Owner) -> Served:
+        run = self._open.get(name := _folder_name(owner.run))
+        if run is None and len(self._open) >= self._limits.max_runs:
+            self._let_go_of_ended_runs()
+            if len(self._open) >= self._limits.max_runs:
+                raise InputError(f"{len(self._open)} runs are under way, which is --max-runs")
+        if not (run and owner in run.ranks) and self._count_ranks() >= self._limits.max_ranks:
+            self._let_go_of_ended_runs()
+            if run and len({each.attempt for each in run.ranks}) > 1:  # it has been restarted
+                self._open[name] = run = Served(run.folder, self._limits.rank_megabytes * 1e6)
+            if self._count_ranks() >= self._limits.max_ranks:
+                raise InputError(f"{self._count_ranks()} ranks are under way, which is --max-ranks")
+        if name not in self._open:
+            self._open[name] = Served(self._folder / name, self._limits.rank_megabytes * 1e6)
+            self._open[name].save()
+        return self._open[name]
+
+    def _count_ranks(self) -> int:
+        return sum(len(run.ranks) for run in self._open.values())
+
+    def _let_go_of_ended_runs(self) -> None:
+        for name in [name for name, run in self._open.items() if run.is_done]:
+            del self._open[name]
+            self.publisher.forget(name)
+
+    def _judge(self, name: str, run: Served) -> None:
+        began = time.monotonic()
+        with _told_of(name):
+            verdict, changes = run.judge()
+            self._cards.pop(name, None)
+            self._cards |= {name: run.card} if run.card else {}
+            self.publisher.show(
+                name, verdict.report["job"]["service"], signals.points(verdict, run.tracker)
+            )
+            if self._hook:
+                for change in changes:
+                    self._hook.tell(change)
+        run.judged_at = time.monotonic()
+        run.judging_took = run.judged_at - began
+
+    def _sweep(self) -> None:
+        """Runs go at their age, and the oldest go early when the disk's limit is reached."""
+        self._swept_at = time.monotonic()
+        for name in (*self._open, *(self._cards.keys() - self._sizes.keys())):
+            self._sizes[name] = _size_of(self._folder / name)
+        ages = {
+            name: _age_of(self._folder / name) for name in self._sizes.keys() - self._open.keys()
+        }
+        room = self._limits.disk_gigabytes * 1e9
+        for name in sorted(ages, key=ages.__getitem__, reverse=True):
+            if ages[name] > self._limits.keep_days * 86_400 or sum(self._sizes.values()) > room:
+                shutil.rmtree(self._folder / name, ignore_errors=True)
+                self._cards.pop(name, None)
+                del self._sizes[name]
+        self._is_full = sum(self._sizes.values()) > room
+
+
+_folder_name = functools.lru_cache(maxsize=1024)(folder_name)
+
+
+@contextlib.contextmanager
+def _told_of(name: str) -> Iterator[None]:
+    """One run's trouble must not be the others'."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        print(f"torch-otel: run {name}: {words.printable(str(error))}", file=sys.stderr)
+
+
+def _size_of(folder: Path) -> int:
+    with contextlib.suppress(OSError):
+        return sum(path.stat().st_size for path in folder.iterdir())
+    return 0
+
+
+def _age_of(folder: Path) -> float:
+    with contextlib.suppress(OSError):
+        return time.time() - (folder / served.STATE).stat().st_mtime
+    return math.inf
