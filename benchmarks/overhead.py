@@ -84,6 +84,27 @@ def steps():
         print(f"  {name:32} {cost:6.0f} us ({low:.0f} to {high:.0f})")
 
 
+def tiny_step(rounds=100):
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(
+                subprocess.Popen(module("tiny_step", name), env=environment(), **options)
+            )
+            for name in ("bare", "ours")
+        ]
+        used = dict.fromkeys(workers, 0.0)
+        for worker in workers * rounds:
+            print(STEPS_A_ROUND, file=worker.stdin, flush=True)
+            used[worker] += float(worker.stdout.readline()) / rounds / STEPS_A_ROUND * 1e6
+        said = float(workers[1].communicate()[0]) * 1e6
+    bare, ours = used.values()
+    print(
+        f"A tiny DDP step of {bare:.0f} us: {ours - bare:.0f} us added, which is "
+        f"{ours / bare - 1:.2f} of it. The report says {said:.0f} us."
+    )
+
+
 def world_size():
     sizes = (8, 16_384)
     for size, costs in zip(
@@ -159,7 +180,17 @@ def module(name, *arguments):
     return [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
 
 
-PARTS = [collectives, lean, steps, world_size, step_time, step_time_floor, deep_fsdp, traceml]
+PARTS = [
+    collectives,
+    lean,
+    steps,
+    tiny_step,
+    world_size,
+    step_time,
+    step_time_floor,
+    deep_fsdp,
+    traceml,
+]
 PARTS += [memory, start_up, wait_counter]
 
 if __name__ == "__main__":

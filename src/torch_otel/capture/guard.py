@@ -6,7 +6,10 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+if TYPE_CHECKING:
+    from torch_otel.capture.hook_time import HookTime
 
 logger = logging.getLogger("torch_otel")
 
@@ -21,6 +24,8 @@ dropped: Counter[str] = Counter()
 """What a limit made us leave out, by kind: the `torch_otel.dropped` metric."""
 is_the_jobs: Callable[[Exception], bool] | None = None
 """Takes the errors that we only happen to meet first, such as a failed kernel's."""
+timer: HookTime | None = None
+"""Set during the steps in which hooks are timed."""
 _in_a_row: dict[str, int] = {}
 _said: set[str] = set()
 
@@ -39,7 +44,7 @@ def guarded(function: Callable[P, T], name: str | None = None) -> Callable[P, T 
         if _in_a_row and _in_a_row.get(part, 0) >= FAULTS_IN_A_ROW:
             return None
         try:
-            result = function(*args, **kwargs)
+            result: T = timer.run(function, args, kwargs) if timer else function(*args, **kwargs)
         except Exception as error:
             if not (is_the_jobs and is_the_jobs(error)):
                 report_fault(part)
@@ -71,6 +76,8 @@ def warn_once(message: str) -> None:
 
 
 def reset() -> None:
+    global timer
+    timer = None
     errors.clear()
     dropped.clear()
     _in_a_row.clear()

@@ -11,6 +11,7 @@ from torch_otel.capture import guard
 from torch_otel.capture.black_box import BlackBox
 from torch_otel.capture.current_span import DetectedStep
 from torch_otel.capture.device.clock import DeviceClock
+from torch_otel.capture.hook_time import TIMED_EVERY, HookTime
 from torch_otel.capture.system import loop_site, memory
 from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
@@ -40,6 +41,7 @@ class Recorder:
         """Our thread sets this when it exports a step. None can be withdrawn after that."""
         self.active_step: DetectedStep | None = None
         self.has_optimizer = False
+        self.hook_time = HookTime()
         self.loop_site: loop_site.Site = ()
         """Where the training thread ended its last step."""
         self.crash_notes: Attributes = {}
@@ -56,6 +58,12 @@ class Recorder:
         else:
             guard.dropped["records"] += 1
 
+    def step_counted(self, number: int) -> None:
+        """The next step is timed if it is due. The first ones' hooks do work that never recurs."""
+        self.hook_time.steps += 1
+        self.hook_time.timed_steps += guard.timer is not None
+        guard.timer = self.hook_time if number % TIMED_EVERY == 2 else None
+
     def wake(self) -> None:
         if not self.awake:
             self.awake = True
@@ -63,7 +71,7 @@ class Recorder:
 
     def retire(self) -> None:
         """Keep nothing from now on, since no thread of ours will take it."""
-        self.awake = True
+        self.awake, guard.timer = True, None
         self.inbox = deque(maxlen=0)
         box, self.black_box = self.black_box, None
         if box is not None:

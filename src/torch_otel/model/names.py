@@ -101,6 +101,7 @@ STEP_THROUGHPUT = "pytorch.step.throughput."
 STEP_BLOCKS = "pytorch.steps.blocks"
 RUN_PREFIX = "pytorch.run."
 RUN_STEPS = "pytorch.run.steps"
+RUN_OVERHEAD = "pytorch.run.overhead"
 RUN_SEGMENTS = "pytorch.run.segments"
 RUN_DURATION = "pytorch.run.duration"
 RUN_ITEMS = "pytorch.run.items."
@@ -339,6 +340,7 @@ PLAN_DURATION = _metric("torchrec.plan.duration", "histogram", "s", "Planning ti
 PLAN_MEMORY = _metric("torchrec.plan.memory", "gauge", "By", "Estimated memory of a rank")
 DROPPED = _metric("torch_otel.dropped", "counter", "{item}", "Telemetry left out at a limit")
 ERRORS = _metric("torch_otel.errors", "counter", "{error}", "Faults inside torch-otel")
+CPU_TIME = _metric("torch_otel.cpu.time", "counter", "s", "CPU that torch-otel used in the rank")
 
 # Those of `serve` and `run`, and not of a rank.
 FINDING_ACTIVE = Metric(FINDING + "active", "gauge", "{finding}", "1 while it holds, then 0")

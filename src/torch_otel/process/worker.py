@@ -17,10 +17,12 @@ from opentelemetry import metrics, trace
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.system import cpu
+from torch_otel.model import names
 from torch_otel.model.records import Attributes, Failure
 from torch_otel.process import sdk_internals
 from torch_otel.process.metrics import meters
 from torch_otel.process.metrics.series import Point
+from torch_otel.process.own_cost import OwnCost
 from torch_otel.process.processor import Processor
 from torch_otel.process.spans.writer import SpanWriter, span_context
 
@@ -51,6 +53,8 @@ class Worker:
         self._nudge = threading.Event()
         self.writer = SpanWriter(tracer_provider, recorder.clock)
         self.processor = Processor(recorder, self.writer, self._nudge.set)
+        self._cost = OwnCost(recorder.hook_time)
+        self.processor.traces.rows.summaries.append(self._cost.attributes)
         self._recorder = recorder
         self._meter_provider = meter_provider
         self._meters = meters.of(meter_provider or metrics.get_meter_provider())
@@ -91,6 +95,8 @@ class Worker:
         if not self._turning.acquire(timeout=2):  # a span processor of the user's is stuck
             return
         try:
+            if collecting:
+                self._cost.read()
             stalled = not self.processor.exited and self.processor.turn(everything=everything)
             due = collecting or self._now() >= self._histograms_due_at
             due = due or self.processor.totals.unrecorded > _MOST_UNRECORDED
@@ -200,6 +206,7 @@ class Worker:
         if not (self._written or self.processor.is_settled):
             return  # the run id may yet change, and would leave a set of dead series
         yield from self.processor.points()
+        yield names.CPU_TIME, self._cost.seconds, self._recorder.identity.attributes()
 
     def _request_flush(self, *, metrics_too: bool = False) -> int:
         with self._flushes:

@@ -544,6 +544,8 @@ class StepMachine:
             step.trainer_flops,
         )
         numbering.counted(record, step)
+        if not extends:
+            self._recorder.step_counted(number)
         self._recorder.loop_site = (
             loop_site.here() if threading.get_ident() == self.thread.id else ()
         )

@@ -23,15 +23,20 @@ def process_age() -> float:
 
 def queued_seconds(native_id: int | None = None) -> float | None:
     """How long that thread, or the main one, has been ready to run with no core to run on."""
-    with contextlib.suppress(*_UNREADABLE):
-        return (
-            int(
-                Path(f"/proc/self/task/{native_id or os.getpid()}/schedstat")
-                .read_bytes()
-                .split()[1]
-            )
-            / 1e9
-        )
+    return _scheduler_seconds(native_id or os.getpid(), 1)
+
+
+def used_seconds(native_id: int) -> float | None:
+    """How long that thread has run. None once it has ended."""
+    return _scheduler_seconds(native_id, 0)
+
+
+def _scheduler_seconds(native_id: int, field: int) -> float | None:
+    with (
+        contextlib.suppress(*_UNREADABLE),
+        open(f"/proc/self/task/{native_id}/schedstat", "rb", buffering=0) as file,
+    ):
+        return int(file.read(128).split()[field]) / 1e9
     return None
 
 

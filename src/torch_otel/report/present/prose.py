@@ -81,6 +81,9 @@ def about_the_run(report: Json) -> list[str]:
         if flops["utilization"] is not None:
             use = f"That is {flops['utilization']:.1%} of the device's peak"
         lines.append(f"FLOPs: {rate}. {use}.")
+    if cost := report["overhead"]:
+        used = words.seconds(cost["seconds_per_step"])
+        lines.append(f"torch-otel used {used} of CPU a step, which is {cost['share']:.1%} of one.")
     return lines + _layout_lines(report)
 
 

@@ -89,6 +89,7 @@ def summarize(analysis: Analysis, loaded: Loaded, diagnosis: Diagnosis | None = 
         "outliers": outliers.find(analysis, diagnosis.findings),
         "throughput": throughput.summarize(analysis),
         "flops": throughput.flops(run),
+        "overhead": budget.overhead(run),
         "collectives": calls,
         "roles": collectives.by_role(calls),
         "torchrec": plan.summarize(run),

@@ -17,6 +17,7 @@ from opentelemetry.instrumentation.pytorch.c10d.waits import Caller, Launch, Wai
 from torch_otel.model.records import Request
 from torch_otel.probe import Probe
 
+_Work = torch.distributed.Work
 # Past any property of a subclass's own.
 _nbytes, _dtype, _is_cpu = (
     getattr(torch.Tensor, name).__get__ for name in ("nbytes", "dtype", "is_cpu")
@@ -131,6 +132,9 @@ class Tracker:
         issued, has_future = launch.issued, False
         if launch.on_device:
             self._launched_on_device(launch)
+        elif returned_to is not None and launch.synchronous and type(work) is _Work:
+            self.waits.end_at_its_wait(issued, returned_to, work)
+            return
         elif work is None:
             self._probe.communication.completed(issued)
         else:

@@ -62,6 +62,8 @@ class Caller:
     """That call. The method will return its `Work`, which is dear to get any other way."""
     timed_work: weakref.ref[Any] | None = None
     """A synchronous call's `Work`. The call's own record covers the wait for it."""
+    unended: Issued | None = None
+    """That call, if only the wait will end it."""
     batch: list[Launch] | None = None
     """The device calls of a coalescing block, which share the `Work` that ends it."""
 
@@ -99,9 +101,23 @@ class Waits:
         elif returned is None:
             return
         elif has_future and launch.synchronous:
+            self.end_unended(caller)
             caller.timed_work = weakref.ref(returned)
         else:
             self.claim(returned, [launch], has_future)
+
+    def end_at_its_wait(self, issued: Issued, caller: Caller, work: Any) -> None:
+        """Torch waits for a synchronous call at once, which spares us a callback on the backend's thread."""
+        if caller.unended is not None:
+            self.end_unended(caller)
+        caller.unended = issued
+        caller.timed_work = weakref.ref(work, lambda dropped: self.end_unended(caller))
+
+    @guarded
+    def end_unended(self, caller: Caller, error: BaseException | None = None) -> None:
+        issued, caller.unended, caller.timed_work = caller.unended, None, None
+        if issued is not None:
+            self._probe.communication.completed(issued, error)
 
     @guarded
     def claim(self, work: Any, launches: list[Launch], has_future: bool) -> None:
@@ -214,9 +230,16 @@ def install(
         timed = _observed_method(probe, original, waits.wait_for_work)
 
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if (covered := local.caller.timed_work) is not None and covered() is self:
+            caller = local.caller
+            if (covered := caller.timed_work) is None or covered() is not self:
+                return timed(self, *args, **kwargs)
+            try:
                 return original(self, *args, **kwargs)
-            return timed(self, *args, **kwargs)
+            except Exception as error:
+                waits.end_unended(caller, error)
+                raise
+            finally:
+                waits.end_unended(caller)
 
         return _named(wait, original)
 

@@ -75,6 +75,16 @@ def of(analysis: Analysis, earlier: list[Run], *, is_hung: bool = False) -> Budg
     return Budget(wall, parts, setup, teardown, restart, goodput, stalled)
 
 
+def overhead(run: Run) -> dict[str, float] | None:
+    """The CPU that we used, in the mean rank and step of the whole run."""
+    ranks = [rank for rank in run.ranks.values() if names.RUN_OVERHEAD in rank.summary]
+    steps = [r.totals.seconds / r.step_count for r in ranks if r.totals and r.step_count]
+    if sum(steps) <= 0:
+        return None
+    seconds = _mean(ranks, names.RUN_OVERHEAD)
+    return {"seconds_per_step": seconds, "share": min(seconds / fmean(steps), 1.0)}
+
+
 def of_steps(analysis: Analysis, table: Table) -> dict[str, float]:
     """The mean rank's seconds in these rows, by part."""
 
