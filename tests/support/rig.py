@@ -27,11 +27,13 @@ _RESOURCE = Resource({"service.name": "train"})
 class Rig:
     """One rank. Each action takes the seconds that it is given, on the thread chosen with `on`."""
 
-    def __init__(self, world_size=2, sampler=None, *, rank=0, run="attempt", **settings):
+    def __init__(self, world_size=2, sampler=None, *, rank=0, run="attempt", name=None, **settings):
         guard.reset()
         self.now, self.epoch_ns = 1000.0, 1_700_000_000 * 10**9
         clock = Clock(lambda: self.now, lambda: self.epoch_ns + int(self.now * 1e9))
-        identity = Identity(run, rank=rank, world_size=world_size, host=f"node{rank}", agreed=True)
+        identity = Identity(
+            run, name, rank=rank, world_size=world_size, host=f"node{rank}", agreed=True
+        )
         self.recorder = Recorder(Settings(**settings), identity, clock)
         self.threads = Threads(self.recorder)
         self.communication = Communication(self.recorder, self.threads)

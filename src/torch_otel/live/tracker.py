@@ -34,6 +34,10 @@ class Change(NamedTuple):
     links: list[list[str]]
     """The trace and span ids of steps that show it."""
 
+    @property
+    def key(self) -> tuple[str, str, int, str]:
+        return self.attempt_id, self.finding["id"], self.episode, self.state
+
 
 class Verdict(NamedTuple):
     """A run as of one look."""
@@ -92,6 +96,8 @@ class Tracker:
             entry, last = found.get(name), self.told.get(name)
             is_open = last is not None and last.state == "open"
             holds = bool(entry and self._holds(entry, verdict, is_over=is_over))
+            if last and not is_open and state == "failed":  # its spans have only come again
+                continue
             is_untold = last is None and is_over
             if holds == is_open and not is_untold:
                 if entry and last and is_open:

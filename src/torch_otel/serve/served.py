@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from torch_otel.export import filing, roll_ups
@@ -21,6 +23,7 @@ from torch_otel.model.identity import digest_of
 from torch_otel.report.collected.otlp import Span
 from torch_otel.report.collected.run import Wanted
 from torch_otel.report.errors import naming_wrong_types
+from torch_otel.report.present import fleet
 from torch_otel.report.result import Report
 from torch_otel.report.sources.attempts import Loaded
 from torch_otel.report.sources.reader import Reader
@@ -28,6 +31,7 @@ from torch_otel.report.sources.reader import Reader
 STATE = "serve.state"
 """In a run's folder: its card, and what has been told of its findings."""
 _LEAST_ROWS = 128
+_ATTEMPTS_READ = 4
 _RUN_SPEAKS_WITHIN_S, _RUN_MAY_SPEAK_WITHIN_S = 75.0, 6.0
 """`run` exports findings too, if it sees every rank. On one host it does, and on several it may."""
 _FAILURE_HOLDS_S = 600.0
@@ -41,6 +45,24 @@ def stored_state(folder: Path) -> Json:
     return {}
 
 
+def own_files(folder: Path) -> list[Path]:
+    """The folder may have been there before, with files of someone else's."""
+    return [*folder.glob("rank*.served.*"), *folder.glob(STATE)]
+
+
+def note_sent(folder: Path, change: Change) -> None:
+    """For a run that is no longer in memory."""
+    if state := stored_state(folder):
+        left = [each for each in state["unsent"] if Change(*each).key != change.key]
+        _write_state(folder, {**state, "unsent": left})
+
+
+def _write_state(folder: Path, state: Json) -> None:
+    draft = folder / f".{STATE}.new"
+    draft.write_text(json.dumps(state))
+    os.replace(draft, folder / STATE)
+
+
 class Served:
     """It goes on from whatever its folder holds."""
 
@@ -49,10 +71,17 @@ class Served:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self._rank_limit = folder, rank_limit
         self._earlier_files: dict[str, list[Path]] = defaultdict(list)
-        for path in folder.iterdir():
+        written_at = {path: path.stat().st_mtime for path in folder.glob("rank*.served.*")}
+        by_attempt = defaultdict(list)
+        for path in sorted(written_at, key=written_at.__getitem__, reverse=True):
             self._earlier_files[".".join(path.name.split(".")[:3])].append(path)
-        self._reader = Reader([str(folder)], None, {}, 0, keeping=Wanted(least_rows=_LEAST_ROWS))
-        self._reader.read()
+            by_attempt[path.name.split(".")[2]].append(str(path))
+        latest = sorted(chain.from_iterable(islice(by_attempt.values(), _ATTEMPTS_READ)))
+        self._reader = Reader(
+            latest or [str(folder)], None, {}, 0, keeping=Wanted(least_rows=_LEAST_ROWS)
+        )
+        if latest:
+            self._reader.read()
         state = stored_state(folder)
         self.tracker = Tracker(
             {name: Change(*each) for name, each in state.get("told", {}).items()}
@@ -60,15 +89,9 @@ class Served:
         self.unsent = [Change(*each) for each in state.get("unsent", ())]
         self._held = [(0.0, change) for change in self.unsent]
         self.card: Json | None = state.get("card")
-        self.heard_at: float = max(
-            [
-                path.stat().st_mtime
-                for paths in self._earlier_files.values()
-                for path in paths
-                if path.name != STATE
-            ],
-            default=time.time(),
-        )
+        self.heard_at = max(written_at.values(), default=time.time())
+        if self.card and self.card["state"] == "running":  # the silence since then was ours
+            self.heard_at = time.time()
         self.has_news, self.is_urgent = True, False
         self.judged_at = self.judging_took = 0.0
         self.ranks: dict[Owner, tuple[Filing, dict[Kind, Series]]] = {}
@@ -106,12 +129,14 @@ class Served:
     @property
     def is_done(self) -> bool:
         """Whether nothing is left to tell, so that it needn't stay in memory."""
-        is_over = self.card is None or self.card["state"] != "running"
-        return (
-            is_over
-            and self.tracker.is_settled
-            and not (self.has_news or self.tracker.open or self.unsent)
-        )
+        return self.is_over and self.tracker.is_settled and not (self.tracker.open or self._held)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it may give way to another run: it has stopped, and if it hangs, it has gone quiet."""
+        is_quiet = time.time() - self.heard_at > fleet.SILENT_AFTER_S
+        has_stopped = self.card is None or self.may_be_stopped
+        return has_stopped and not self.has_news and (is_quiet or not self.tracker.open)
 
     def judge(self) -> tuple[Verdict, list[Change]]:
         """The changes are saved as told before anyone hears of them. Raises `InputError` or `OSError`."""
@@ -131,27 +156,24 @@ class Served:
         self.save()
         return verdict, changes
 
-    def take_due(self) -> Iterator[Change]:
+    def take_due(self, *, at_once: bool = False) -> Iterator[Change]:
         """The changes to export now. Those that `run` has exported count as sent."""
-        while self._held and (
-            self._run_has_told(self._held[0][1]) or self._held[0][0] <= time.monotonic()
-        ):
-            if self._run_has_told(change := self._held.pop(0)[1]):
+        now = math.inf if at_once else time.monotonic()
+        while self._held and (self._held[0][1].key in self.told_by_run or self._held[0][0] <= now):
+            if (change := self._held.pop(0)[1]).key in self.told_by_run:
                 self.note_sent(change)
             else:
                 yield change
 
     def note_sent(self, change: Change) -> None:
-        self.unsent = [each for each in self.unsent if each is not change]
+        self.unsent = [each for each in self.unsent if each.key != change.key]
         with contextlib.suppress(OSError):
             self.save()
 
     def save(self) -> None:
-        draft = self.folder / f".{STATE}.new"
-        draft.write_text(
-            json.dumps({"card": self.card, "told": self.tracker.told, "unsent": self.unsent})
+        _write_state(
+            self.folder, {"card": self.card, "told": self.tracker.told, "unsent": self.unsent}
         )
-        os.replace(draft, self.folder / STATE)
 
     def page(self) -> str:
         """Raises `InputError`."""
@@ -162,10 +184,6 @@ class Served:
     def _loaded(self) -> Loaded:
         self._reader.runs.settle(self.folder.name)
         return self._reader.loaded()
-
-    def _run_has_told(self, change: Change) -> bool:
-        key = change.attempt_id, change.finding["id"], change.episode, change.state
-        return key in self.told_by_run
 
     def _open(self, owner: Owner, world_size: int) -> tuple[Filing, dict[Kind, Series]]:
         stem = self.folder / f"rank{owner.rank}.served.{digest_of(owner.attempt)[:6].hex()}"

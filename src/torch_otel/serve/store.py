@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import shutil
 import socket
 import sys
 import time
@@ -32,6 +31,8 @@ from torch_otel.serve.requests import Batch
 from torch_otel.serve.served import Served
 
 _LONGEST_ID = 200
+_MOST_ATTEMPTS = 8
+_OF_ONE_FOLDER = (FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
 _JUDGED_EVERY_S = 2.0
 _LOOKED_AT_EVERY_S = 60.0
 _JUDGING_SHARE = 0.2
@@ -61,13 +62,16 @@ class Store:
         """Of every run on disk, by the name of its folder."""
         self._sizes: dict[str, int] = {}
         self._is_full, self._swept_at = False, 0.0
-        self._delivered: list[tuple[Served, Change]] = []
+        self._delivered: list[tuple[str, Change]] = []
         for path in sorted(filter(Path.is_dir, folder.iterdir())):
             self._take_up(path)
 
     def add(self, batches: list[Batch], *, is_relayed: bool) -> tuple[int, str]:
         """Returns how many spans it rejects, and why the last. Raises `OSError` if they are to be sent again."""
-        if self._is_full:
+        if self._is_full:  # a job that we turn away isn't silent
+            named = {otlp.attributes(s)[names.RUN_ID] for batch in batches for s in batch.spans}
+            for name in self._open.keys() & map(_folder_name, named):
+                self._open[name].heard_at = time.time()
             raise OSError(0, "running jobs fill --disk-gigabytes")
         rejected, why = 0, ""
         for resource, spans in batches:
@@ -78,20 +82,24 @@ class Store:
                     if found := self._take(resource, span, is_relayed=is_relayed):
                         kept[found[:2]].append(span)
                         sizes[found[1]] = max(sizes[found[1]], found[2])
-                except (InputError, *MALFORMED) as error:
-                    rejected, why = rejected + 1, str(error)[:300]
+                except (InputError, OSError, *MALFORMED) as error:
+                    rejected, why = rejected + 1, _of_one_run(error)
             for (run, owner), own in kept.items():
                 try:
                     run.keep(owner, resource, own, sizes[owner])
-                except MALFORMED as error:
-                    rejected, why = rejected + len(own), repr(error)[:300]
+                except (OSError, *MALFORMED) as error:
+                    rejected, why = rejected + len(own), _of_one_run(error)
         return rejected, why
 
     def tick(self) -> None:
         """Call it every second or so."""
         while self._delivered:
-            run, change = self._delivered.pop()
-            run.note_sent(change)
+            name, change = self._delivered.pop()
+            with _told_of(name):
+                if name in self._open:
+                    self._open[name].note_sent(change)
+                else:
+                    served.note_sent(self._folder / name, change)
         for name, run in list(self._open.items()):
             waited = time.monotonic() - run.judged_at
             rest = max(
@@ -104,12 +112,8 @@ class Store:
             ):
                 self._judge(name, run)
             elif run.is_done and waited > _LINGERS_S:
-                del self._open[name]
-                self.publisher.forget(name)
-            for change in run.take_due():
-                self.publisher.tell(
-                    change, functools.partial(self._delivered.append, (run, change))
-                )
+                self._let_go_of(name)
+            self._export(name, run.take_due())
         own = names.SERVED_RUNS, len(self._open), {names.HOST: socket.gethostname()}
         self.publisher.forget("")
         self.publisher.show("", "torch-otel-serve", [own])
@@ -141,7 +145,8 @@ class Store:
             Change(*c).state == "closed" for c in state.get("told", {}).values()
         )
         is_current = all(
-            each.stat().st_mtime <= (path / served.STATE).stat().st_mtime for each in path.iterdir()
+            each.stat().st_mtime <= (path / served.STATE).stat().st_mtime
+            for each in served.own_files(path)
         )
         if not (card and card["state"] != "running" and is_told and is_current):
             with _told_of(path.name):
@@ -181,29 +186,35 @@ class Store:
         return run, owner, world_size
 
     def _run_for(self, owner: Owner) -> Served:
-        run = self._open.get(name := _folder_name(owner.run))
-        if run is None and len(self._open) >= self._limits.max_runs:
-            self._let_go_of_ended_runs()
-            if len(self._open) >= self._limits.max_runs:
-                raise InputError(f"{len(self._open)} runs are under way, which is --max-runs")
-        if not (run and owner in run.ranks) and self._count_ranks() >= self._limits.max_ranks:
-            self._let_go_of_ended_runs()
-            if run and len({each.attempt for each in run.ranks}) > 1:  # it has been restarted
-                self._open[name] = run = Served(run.folder, self._limits.rank_megabytes * 1e6)
-            if self._count_ranks() >= self._limits.max_ranks:
-                raise InputError(f"{self._count_ranks()} ranks are under way, which is --max-ranks")
+        run, limits = self._open.get(name := _folder_name(owner.run)), self._limits
+        if run and owner in run.ranks:
+            return run
+        attempts = {each.attempt for each in run.ranks} if run else set()
+        is_crowded = self._count_ranks() >= limits.max_ranks
+        if attempts - {owner.attempt} and (is_crowded or len(attempts) > _MOST_ATTEMPTS):
+            self._let_go_of(name)  # it has been restarted, and goes on from its folder
+        if is_crowded or len(self._open) >= limits.max_runs:
+            for other in [n for n, each in self._open.items() if each.is_over and n != name]:
+                self._let_go_of(other)
+        if self._count_ranks() >= limits.max_ranks:
+            raise InputError(f"{self._count_ranks()} ranks are under way, which is --max-ranks")
         if name not in self._open:
-            self._open[name] = Served(self._folder / name, self._limits.rank_megabytes * 1e6)
+            if len(self._open) >= limits.max_runs:
+                raise InputError(f"{len(self._open)} runs are under way, which is --max-runs")
+            self._open[name] = Served(self._folder / name, limits.rank_megabytes * 1e6)
             self._open[name].save()
         return self._open[name]
 
     def _count_ranks(self) -> int:
         return sum(len(run.ranks) for run in self._open.values())
 
-    def _let_go_of_ended_runs(self) -> None:
-        for name in [name for name, run in self._open.items() if run.is_done]:
-            del self._open[name]
-            self.publisher.forget(name)
+    def _let_go_of(self, name: str) -> None:
+        self._export(name, self._open.pop(name).take_due(at_once=True))
+        self.publisher.forget(name)
+
+    def _export(self, name: str, changes: Iterator[Change]) -> None:
+        for change in changes:
+            self.publisher.tell(change, functools.partial(self._delivered.append, (name, change)))
 
     def _judge(self, name: str, run: Served) -> None:
         began = time.monotonic()
@@ -231,13 +242,23 @@ class Store:
         room = self._limits.disk_gigabytes * 1e9
         for name in sorted(ages, key=ages.__getitem__, reverse=True):
             if ages[name] > self._limits.keep_days * 86_400 or sum(self._sizes.values()) > room:
-                shutil.rmtree(self._folder / name, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    for path in served.own_files(self._folder / name):
+                        path.unlink()
+                    (self._folder / name).rmdir()
                 self._cards.pop(name, None)
                 del self._sizes[name]
         self._is_full = sum(self._sizes.values()) > room
 
 
 _folder_name = functools.lru_cache(maxsize=1024)(folder_name)
+
+
+def _of_one_run(error: Exception) -> str:
+    """Why its spans are rejected. Trouble with the whole disk is raised, so that they are sent again."""
+    if isinstance(error, OSError) and not isinstance(error, _OF_ONE_FOLDER):
+        raise error
+    return str(error)[:300]
 
 
 @contextlib.contextmanager
@@ -251,7 +272,7 @@ def _told_of(name: str) -> Iterator[None]:
 
 def _size_of(folder: Path) -> int:
     with contextlib.suppress(OSError):
-        return sum(path.stat().st_size for path in folder.iterdir())
+        return sum(path.stat().st_size for path in served.own_files(folder))
     return 0
 
 

@@ -8,12 +8,15 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.launching import report
+from tests.support.recorded import FIXTURES
 from tests.support.serving import JSON, Pair, encoded, whole_run, widened
 from torch_otel.export import series
 from torch_otel.live import signals
 from torch_otel.model.identity import Identity
 from torch_otel.serve import requests, served, store
 from torch_otel.serve.store import Limits, Store
+
+FAILED = FIXTURES / "format-1" / "restart"
 
 
 class Bench:
@@ -164,7 +167,8 @@ def test_what_a_full_disk_refused_counts_once_when_it_is_sent_again(bench, monke
 @pytest.mark.parametrize("limit", [{"max_runs": 1}, {"max_ranks": 2}])
 def test_a_run_past_a_limit_is_refused_until_another_ends(bench, limit):
     bench.start(**limit)
-    bench.train(first := Pair("first"), 5)
+    bench.store.publisher.tell = lambda change, on_sent: None  # as if the backend refused it
+    bench.train(first := Pair("first"), 5, lambda step: 0.1)
     rejected, why = bench.send(spans := whole_run("second"))
     assert (rejected, next(iter(limit)).replace("_", "-") in why) == (len(spans), True)
     bench.send(first.end())
@@ -188,22 +192,64 @@ def test_a_bad_span_is_rejected_alone_and_the_folder_still_opens(bench, key, val
     bad = next(span for span in spans if span["name"] == "rank.exit")
     others = [pair for pair in bad["attributes"] if pair["key"] != key]
     spans.append({**bad, "spanId": "ab" * 8, "attributes": [*others, {"key": key, "value": value}]})
-    assert bench.send(json.dumps(request).encode())[0] == 1
+    assert [bench.send(json.dumps(request).encode())[0] for _ in range(2)] == [1, 1]
     assert report(bench.folder / "run")["steps"] == 60
 
 
 @pytest.mark.parametrize("limit", [{"keep_days": 2}, {"disk_gigabytes": 1.5}])
-def test_old_runs_expire_and_a_folder_that_is_not_ours_stays(bench, limit):
+def test_old_runs_expire_and_what_is_not_ours_stays(bench, limit):
     for name in ("old", "new"):
         bench.send(whole_run(name))
     (bench.folder / "mine").mkdir()
     now = time.time()
     for name, days in (("old", 3), ("new", 1), ("mine", 9)):
-        with (bench.folder / name / "large").open("wb") as file:
+        with (bench.folder / name / "rank9.served.large").open("wb") as file:
             file.truncate(10**9)
         for path in (bench.folder / name).iterdir():
             os.utime(path, (now - days * 86_400,) * 2)
+    (bench.folder / "old" / "checkpoint.pt").touch()
     bench.start(**limit)
     bench.wait(1)
-    assert {path.name for path in bench.folder.iterdir()} == {"new", "mine"}
+    assert [path.name for path in (bench.folder / "old").iterdir()] == ["checkpoint.pt"]
+    assert (bench.folder / "mine" / "rank9.served.large").exists()
     assert list(bench.states) == ["new"]
+
+
+def test_a_restart_takes_its_earlier_attempts_place_at_the_limit(bench):
+    bench.start(max_ranks=2)
+    first, second = (Pair(attempt, name="run") for attempt in "ab")
+    bench.send(first.train(30) + first.hang(), then=10)
+    for rank in second.ranks:
+        rank.spend(100)
+    assert bench.send(second.train(30)) == (0, "")
+    assert ([c.state for c in bench.told], bench.states) == (["open", "closed"], {"run": "running"})
+
+
+def test_our_own_outage_or_refusal_is_not_the_jobs_silence(bench):
+    bench.train(job := Pair("run"), 30, lambda step: 0.1)
+    bench.passed += 1000
+    bench.start(disk_gigabytes=1e-6)
+    for _ in range(5):
+        bench.wait(100)
+        with pytest.raises(OSError, match="disk-gigabytes"):
+            bench.send(job.train(25))
+    assert ([c.state for c in bench.told], bench.states) == (["open"], {"run": "running"})
+
+
+def test_a_failure_opens_once_though_its_spans_come_again(bench):
+    lines = [line for path in FAILED.rglob("*.traces.*") for line in path.read_bytes().splitlines()]
+    for _ in range(2):
+        for line in lines:
+            bench.send(line, then=0)
+        for seconds in (10, 1000, 100):
+            bench.wait(seconds)
+    assert [(c.finding["kind"], c.state) for c in bench.told if c.finding["kind"] == "failure"] == [
+        ("failure", "open"),
+        ("failure", "closed"),
+    ]
+
+
+def test_a_run_whose_folder_cannot_be_made_stops_no_other(bench):
+    (bench.folder / "notes").touch()
+    rejected, why = bench.send((spans := whole_run("notes")) + whole_run("good"))
+    assert (rejected, "notes" in why, bench.states) == (len(spans), True, {"good": "ended"})

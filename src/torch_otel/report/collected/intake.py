@@ -37,9 +37,13 @@ def add(run: Run, span: Span) -> None:
     key = hash((span.trace_id, span.span_id))
     if key in run.seen[0] or key in run.seen[1]:
         return
+    _add_new(run, span)  # first, so that one that is refused is refused again
     if len(run.seen[0]) >= _MOST_REMEMBERED:
         run.seen = set(), run.seen[0]
     run.seen[0].add(key)
+
+
+def _add_new(run: Run, span: Span) -> None:
     found = span.attributes
     number = whole(found[names.RANK], names.RANK)
     rank = run.ranks[number]
