@@ -27,6 +27,7 @@ def last_word(telemetry, rank):
         "trail": {key: trail.get(key) for key in TRAIL},
         "line": re.findall(r'_job\.py", line \d+, in .*\n +(.*)', text)[-1:],
         "waits_in": [(call["operation"], call["sequence"]) for call in calls][:1],
+        "handling": end.get("exception.type"),
         "device": end.get("stall.device"),
     }
 

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -203,6 +204,63 @@ def stuck_after_a_harmless_skip():
             download()
         model(batch).backward()
         optimizer.step()
+
+
+def in_passes(usual, odd):
+    model, optimizer = build()
+    for step, batch in enumerate(DataLoader(torch.ones(12, 4))):
+        for _ in range(odd if (rank, step) == (1, AT) else usual):
+            model(batch).backward()
+        dist.all_reduce(torch.ones(1))
+        optimizer.step()
+
+
+def one_pass_more():
+    in_passes(2, 3)
+
+
+def one_pass_fewer():
+    in_passes(2, 1)
+
+
+def error_behind_a_barrier():
+    try:
+        train(at_fault(lambda model: int("n/a, token=hunter2")), sharded=False)
+    finally:
+        dist.barrier()
+
+
+def stuck_in_a_retry():
+    """Its error has not ended the loop."""
+
+    def fetch(model):
+        try:
+            int("n/a")
+        except ValueError:
+            download()
+
+    train(at_fault(fetch), sharded=False)
+
+
+def past_the_timeout(work):
+    model, optimizer = build(sharded=False)
+    impatient = dist.new_group(timeout=timedelta(seconds=8))
+    for step, batch in enumerate(DataLoader(torch.ones(12, 4))):
+        model(batch).backward()
+        optimizer.step()
+        if step == AT:
+            work() if rank else dist.barrier(impatient)
+
+
+def busy_past_the_timeout():
+    def prepare():
+        sum(word for _ in range(10**15) for word in range(9))
+
+    past_the_timeout(prepare)
+
+
+def stuck_past_the_timeout():
+    past_the_timeout(download)
 
 
 # These need a launcher.

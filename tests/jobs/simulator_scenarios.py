@@ -53,6 +53,21 @@ def streams():
     return {"done_at_once": done_at_once, "done": end.query(), "ms": start.elapsed_time(end)}
 
 
+def full_queue():
+    """Whether launches got past a long kernel that was still running."""
+
+    def overtakes(launches):
+        _, end = around_compute(0.3)
+        for _ in range(launches):
+            torch.cuda._sleep(1)
+        return not end.query()
+
+    with held():
+        few = overtakes(900)
+    torch.cuda.synchronize()
+    return [few, overtakes(1200)]
+
+
 def counters():
     event = torch.cuda.Event()
     return [counted(call) for call in (event.record, event.record, event.query, event.synchronize)]
@@ -140,7 +155,7 @@ def starved():
 
 
 torch.cuda.set_device(rank)
-for scenario in (streams, counters, drift, capture, instant_host):
+for scenario in (streams, full_queue, counters, drift, capture, instant_host):
     tell(scenario.__name__, scenario())
 dist.init_process_group("nccl")
 for scenario in (collectives, starved):

@@ -341,7 +341,22 @@ API void __cudaRegisterFunction(void**, const char* kernel, char*, const char* n
 API unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) { launch_stream = stream; return 0; }
 API cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_t* stream) { *stream = launch_stream; return cudaSuccess; }
 API cudaError_t __cudaGetKernel(const void** handle, const void* kernel) { *handle = kernel; return cudaSuccess; }
+// A launch blocks while about 1,000 kernels are pending. Every 32nd leaves a marker, to keep that cheap.
+static void wait_for_room(cudaStream_t stream) {
+  struct Pending { long launches = 0; std::deque<std::shared_ptr<Recording>> markers; };
+  std::shared_ptr<Recording> oldest;
+  {
+    LOCKED;
+    Pending& pending = forever<std::map<CUstream_st*, Pending>>()[resolve(stream)];
+    if (resolve(stream)->capture || ++pending.launches % 32) return;
+    enqueue(stream, [marker = pending.markers.emplace_back(std::make_shared<Recording>())] { marker->reach(); });
+    if (pending.markers.size() <= 32) return;
+    oldest = pending.markers.front(), pending.markers.pop_front();
+  }
+  host_time(oldest->wait());
+}
 API cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+  wait_for_room(stream);
   if (kernel == spin_kernel) enqueue(stream, [nanoseconds = *(int64_t*)arguments[0]] { occupy(nanoseconds * 1e-9); });
   return cudaSuccess;
 }

@@ -176,9 +176,22 @@ PARTINGS = [
     "killed_worker",
     "huge_tensor",
     "stuck_after_a_harmless_skip",
+    "one_pass_more",
+    "one_pass_fewer",
+    "error_behind_a_barrier",
+    "stuck_in_a_retry",
 ]
 for name in PARTINGS:
     add(name, parts, name)
+
+
+def times_out(job, name):
+    start_parting(job, name, stall_timeout=3)
+    eventually(lambda: job.processes[0].poll() is not None and has_stopped(job))
+
+
+for name in ("busy_past_the_timeout", "stuck_past_the_timeout"):
+    add(name, times_out, name)
 
 # Gloo aborts these, since their sizes differ, and then only a launcher can speak for a rank.
 add("trainer_stops", fails_under_torchrun, "parting_job.py", "trainer_stops", needs="transformers")

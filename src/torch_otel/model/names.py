@@ -39,7 +39,7 @@ CAUSES = (*PHASES, "gc", "other")
 OWN_TIME = (*CAUSES, GRAPH_PHASE)
 """The same, with the part that only a job with CUDA graphs has."""
 COMPUTE = ("forward", "backward", "optimizer", GRAPH_PHASE)
-INTERRUPTIONS = ("checkpoint", "evaluation", "compilation")
+INTERRUPTIONS = ("checkpoint", "evaluation", "compilation", "rollout")
 PAUSES = ("waiting", *INTERRUPTIONS, "paused")
 """The rest of a step and its gap, which is not own time."""
 ACTIVITIES = ("compute", "data", "communication", *INTERRUPTIONS, "gc", "other", "paused")
@@ -102,6 +102,7 @@ STEP_BLOCKS = "pytorch.steps.blocks"
 RUN_PREFIX = "pytorch.run."
 RUN_STEPS = "pytorch.run.steps"
 RUN_OVERHEAD = "pytorch.run.overhead"
+RUN_UNSEEN_COMMUNICATION = "pytorch.run.unseen_communication"
 RUN_SEGMENTS = "pytorch.run.segments"
 RUN_DURATION = "pytorch.run.duration"
 RUN_ITEMS = "pytorch.run.items."
@@ -184,6 +185,10 @@ MICROBATCH = "pytorch.pipeline.microbatch"
 GRADIENTS = "pytorch.pipeline.gradients"
 
 # Stalls
+STALL_CPU = "pytorch.stall.cpu.utilization"
+STALL_ERROR_TYPE = "exception.type"
+STALL_ERROR_MESSAGE = "exception.message"
+STALL_ERROR_STACK = "pytorch.stall.exception_stacktrace"
 STALL_REASON = "pytorch.stall.reason"
 IDLE = "idle"
 """The reason of a rank that has left its training loop, or that waits for a request."""

@@ -23,7 +23,16 @@ _MOST_CAUSES = 4
 
 Attributes = dict[str, Any]
 Kind = Literal[
-    "phase", "operation", "wait", "evaluation", "gc", "first_batch", "replay", "unmeasured"
+    "phase",
+    "operation",
+    "wait",
+    "evaluation",
+    "rollout",
+    "loss",
+    "gc",
+    "first_batch",
+    "replay",
+    "unmeasured",
 ]
 
 
@@ -161,6 +170,8 @@ class Issued(Record, frozen=True):
     """The thread, or on a device its compute stream, does nothing else until it completes."""
     parent: SpanContext | None = None
     """The user's span that was active, for work outside declared steps."""
+    place: Place | None = None
+    """The user's line, for a call on a device outside the phases. The host blocks only later."""
 
 
 class Ended(Record, frozen=True):
@@ -251,6 +262,8 @@ class Fetched(Record, frozen=True):
     given: int = 0
     """How many batches the pass has given."""
     at_end: bool = False
+    step_since: float | None = None
+    """Where that step began sooner, with a receive."""
 
 
 class Sign(Record, frozen=True):

@@ -22,11 +22,26 @@ class HostCounters:
     def __init__(self, state: RankState) -> None:
         self._state = state
         self._queued, self._loading = _Total(), _Total()
+        self._activity: deque[tuple[float, float]] = deque(maxlen=16)
 
     def read_queue(self, now: float) -> None:
         if (driver := self._state.driver) and driver.native_id:
             seconds = cpu.queued_seconds(driver.native_id)
             self._queued.read(now, [{} if seconds is None else {driver: seconds}])
+
+    def read_activity(self, now: float) -> None:
+        """Call it while the rank makes no progress."""
+        if (driver := self._state.driver) and (native_id := driver.native_id):
+            seconds = cpu.used_seconds(native_id), cpu.queued_seconds(native_id)
+            self._activity.append((now, sum(filter(None, seconds))))
+
+    def activity(self, since: float) -> float | None:
+        """The share of its last quiet seconds in which the training thread ran, or wanted to."""
+        readings = [reading for reading in self._activity if reading[0] >= since]
+        if len(readings) < 2 or readings[-1][0] <= readings[0][0]:
+            return None
+        (began, before), (ended, after) = readings[0], readings[-1]
+        return round(min((after - before) / (ended - began), 1.0), 2)
 
     def read_loaders(self, now: float) -> None:
         """The busiest loader is the one that feeds training."""

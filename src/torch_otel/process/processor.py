@@ -31,6 +31,7 @@ from torch_otel.process.work import SHOWN_ANYWHERE, Work
 
 _FAILED_CALL_HOLD_S = 1.0
 _MAY_BE_IDLE_AFTER_S = 5.0
+_QUIET_S = 0.25
 
 
 class Processor:
@@ -99,6 +100,8 @@ class Processor:
         self.host_counters.read_loaders(now)
         identity = self._close_provisional_run()
         stalled = not self.exited and self._watchdog.due(now)
+        if now - self._watchdog.progress_at > _QUIET_S:
+            self.host_counters.read_activity(now)
         everything = everything or stalled
         self._write_steps(now, everything)
         if everything or self.is_settled:
@@ -304,6 +307,8 @@ class Processor:
         if self._stalled is None or abs(self._stalled[0] - since) > 0.001:
             self._stalled = since, self._interrupt(None, {}, next_step=True)
         details = describing.describe(self.state, self._recorder, self._now(), since)
+        if (activity := self.host_counters.activity(since)) is not None:
+            details[names.STALL_CPU] = activity
         self.traces.stall(self._stalled[1], since, details)
 
     def _interrupt(

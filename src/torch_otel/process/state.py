@@ -110,7 +110,7 @@ class RankState:
     def step_start(self) -> float | None:
         """When the step under way began, if anything shows that one has."""
         if self.position.start is None and self.fetches and self.fetches[0].epoch is not None:
-            return self.fetches[0].start
+            return self.fetches[0].step_since or self.fetches[0].start
         return self.position.start
 
     def take(self, inbox: deque[Record]) -> None:

@@ -18,6 +18,10 @@ def test_a_stream_runs_apart_from_the_host(seen):
     assert first["ms"] == pytest.approx(100)
 
 
+def test_a_launch_blocks_once_about_a_thousand_kernels_are_pending(seen):
+    assert seen("full_queue")[0] == [True, False]
+
+
 def test_an_instant_hosts_own_time_never_shows(seen):
     assert seen("instant_host") == pytest.approx([20, 20])
 

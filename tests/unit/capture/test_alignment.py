@@ -18,3 +18,14 @@ def test_the_placement_holds_over_hours_of_drift(drift, ahead, error):
         alignment.reached([(recorded_at, device_time)])
         errors.append(abs(device_time + alignment.offset - reached_at))
     assert max(errors[100:]) < error
+
+
+def test_the_lag_behind_a_full_launch_queue_is_never_taken_for_drift():
+    """The device stays 50 ms behind for an hour. It gains 1 ms while the host fetches."""
+    alignment = ClockAlignment()
+    alignment.reached([(0.0, 0.0)])
+    for step in range(1, 3600):
+        alignment.reached(
+            [(step + 0.001, step + 0.05), (step + 0.3, step + 0.35), (step + 1, step + 1.05)]
+        )
+    assert alignment.offset == 0

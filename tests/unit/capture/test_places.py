@@ -34,7 +34,7 @@ def test_a_sample_keeps_no_frame_alive_and_leaves_the_collector_as_it_was():
     thread = threading.Thread(target=work)
     thread.start()
     arrived.wait()
-    assert places.of_thread(thread.ident).function == "work"
+    assert places.of_thread(thread.ident)[0].function == "work"
     assert gc.isenabled()
     gc.disable()
     try:
@@ -44,3 +44,20 @@ def test_a_sample_keeps_no_frame_alive_and_leaves_the_collector_as_it_was():
         assert (gc.isenabled(), held[0]()) == (False, None)
     finally:
         gc.enable()
+
+
+def test_a_sample_also_has_the_line_that_called_the_model():
+    inside, sampled = threading.Event(), threading.Event()
+
+    def forward():
+        return [(inside.set(), sampled.wait()) for _ in range(1)]
+
+    def evaluate():
+        forward()
+
+    (thread := threading.Thread(target=evaluate)).start()
+    inside.wait()
+    lines = places.of_thread(thread.ident)
+    sampled.set()
+    thread.join()
+    assert [line.function for line in lines] == ["forward", "evaluate"]

@@ -148,3 +148,15 @@ def test_a_second_model_takes_none_of_the_first_ones_batches_or_items():
         rig.on("main").backward().on("side").backward().loop.add_items({"samples": 7})
         rig.update("side").on("main").update()
     assert [(step.inferred_samples, step.items) for step in rig.ended_steps()] == [(4, {})] * 3
+
+
+def test_a_stage_that_receives_before_it_fetches_begins_its_step_there():
+    rig = Rig().make("main")
+    loader = rig.loop.new_loader_pass()
+    for _ in range(3):
+        receive = rig.communication.issue(
+            records.Request("recv", 4, peer=1), rig.world, blocking=True
+        )
+        rig.spend(5).communication.completed(receive)
+        rig.fetch(loader, 0.0).train(reduces=False)
+    assert [round(step.end - step.start, 2) for step in rig.ended_steps()] == [5.09] * 3

@@ -121,8 +121,12 @@ def test_samples_are_counted_by_activity_and_their_table_stays_bounded():
     rig = Rig().make("main").train()
     samples = rig.processor.stack_samples
     for line in range(3000):
-        samples._waiting.append(Sample(rig.now + 0.01, 0.03, 1, records.Place("a.py", line, "f")))
-        samples._waiting.append(Sample(rig.now + 0.05, 0.06, 1, records.Place("a.py", 1, "g")))
+        samples._waiting.append(
+            Sample(rig.now + 0.01, 0.03, 1, *[records.Place("a.py", line, "f")] * 2)
+        )
+        samples._waiting.append(
+            Sample(rig.now + 0.05, 0.06, 1, *[records.Place("a.py", 1, "g")] * 2)
+        )
         rig.train().turn()
         assert len(samples._seconds) <= 512
     first, *rest = map(json.loads, at_exit(rig)[names.RUN_PLACES])
@@ -150,6 +154,9 @@ def test_given_flops_are_divided_among_the_ranks_that_share_a_batch():
         ("NVIDIA A10", 125),
         ("NVIDIA L40S", 362),
         ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+        ("NVIDIA A10-4Q", None),
+        ("NVIDIA H20", 148),
+        ("AMD Instinct MI250X/MI250", 191.5),
         ("NVIDIA RTX A1000", None),
     ],
 )

@@ -34,3 +34,7 @@ def test_a_pause_on_the_host_counts_only_once_the_device_has_run_dry(reached_at,
 def test_only_a_stretch_that_ends_with_the_device_caught_up_is_idle():
     device = times((1.0, 1.0), (2.0, 6.0), (3.0, 7.0), (10.0, 10.0), (11.0, 15.0))
     assert device.starved(0, 11) == [(7.0, 10.0)]
+
+
+def test_a_device_that_a_full_launch_queue_keeps_just_behind_the_host_is_not_idle():
+    assert times((1.0, 1.05), (3.0, 3.05)).starved(0, 3) == []

@@ -37,6 +37,12 @@ CASES = {
     "killed_worker": ("loader_worker", [1], "died", None),
     "huge_tensor": ("out_of_memory", [1], "ran out of host memory", "torch.empty(1 << 50)"),
     "stuck_after_a_harmless_skip": (None, [1], "never arrived", "time.sleep(3600)"),
+    "one_pass_more": ("uneven_microbatches", [1], "ran 3 microbatches in step 6", None),
+    "one_pass_fewer": ("uneven_microbatches", [1], "ran 1 microbatch in step 6", None),
+    "error_behind_a_barrier": ("hidden_error", [1], "base 10: 'n/a, token=***", "at_fault(lambda"),
+    "stuck_in_a_retry": (None, [1], "never arrived", "time.sleep(3600)"),
+    "busy_past_the_timeout": ("busy_past_timeout", [1], "was still working", "sum(word"),
+    "stuck_past_the_timeout": (None, [1], "never arrived", "time.sleep(3600)"),
 }
 
 

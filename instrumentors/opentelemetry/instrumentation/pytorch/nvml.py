@@ -9,7 +9,7 @@ import contextlib
 import importlib
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ class Health:
             return
         try:
             nvml.nvmlInit()
-            self._handle = nvml.nvmlDeviceGetHandleByUUID(self._uuid)
+            self._handle = self._find()
         except nvml.NVMLError as error:
             warn_once(f"NVML can't read {self._uuid} ({error}), so its health is left out")
             return
@@ -74,6 +74,15 @@ class Health:
             for read in (self._load, self._clocks, self._throttling, self._heat, self._errors):
                 read()
             stopped.wait(_EVERY_S)
+
+    def _find(self) -> Any:
+        """Torch's UUID doesn't say whether it is a slice's. A slice has its whole GPU's health."""
+        nvml = self._nvml
+        try:
+            return nvml.nvmlDeviceGetHandleByUUID(self._uuid)
+        except nvml.NVMLError_NotFound:
+            part = nvml.nvmlDeviceGetHandleByUUID(self._uuid.replace("GPU-", "MIG-"))
+            return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(part)
 
     def _load(self) -> None:
         nvml = self._nvml
@@ -95,11 +104,9 @@ class Health:
                     self._note(metric, megahertz * 10**6, {names.GPU_CLOCK: domain})
 
     def _throttling(self) -> None:
-        nvml = self._nvml
         # Drivers before 535 know only the older name.
         spellings = (f"nvmlDeviceGetCurrentClocks{word}Reasons" for word in ("Event", "Throttle"))
-        answers = (self._ask(getattr(nvml, name)) for name in spellings if hasattr(nvml, name))
-        if (bits := next((answer for answer in answers if answer is not None), None)) is None:
+        if (bits := self._ask_any(spellings)) is None:
             return
         active = [reason for reason, mask in _THROTTLE_REASONS.items() if bits & mask]
         for reason in _THROTTLE_REASONS:
@@ -115,8 +122,9 @@ class Health:
 
     def _heat(self) -> None:
         nvml = self._nvml
-        celsius = self._ask(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU)
-        if celsius is not None:
+        # The first goes in CUDA 14, and older drivers lack the second.
+        spellings = "nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"
+        if (celsius := self._ask_any(spellings, nvml.NVML_TEMPERATURE_GPU)) is not None:
             self._note(names.HW_TEMPERATURE, celsius)
         if (milliwatts := self._ask(nvml.nvmlDeviceGetPowerUsage)) is not None:
             self._note(names.HW_POWER, milliwatts / 1000, {names.HW_TYPE: "gpu"})
@@ -136,6 +144,11 @@ class Health:
         with contextlib.suppress(self._nvml.NVMLError):
             return read(self._handle, *arguments)
         return None
+
+    def _ask_any(self, spellings: Iterable[str], *arguments: object) -> Any:
+        reads = filter(None, (getattr(self._nvml, name, None) for name in spellings))
+        answers = (self._ask(read, *arguments) for read in reads)
+        return next((answer for answer in answers if answer is not None), None)
 
     def _note(self, metric: Metric, value: float, labels: dict[str, str] | None = None) -> None:
         self._probe.measure(metric, value, {**self._labels, **(labels or {})}, _FRESH_FOR_S)

@@ -10,6 +10,7 @@ from opentelemetry.trace import SpanContext
 from torch_otel.capture.recorder import Recorder, users_span
 from torch_otel.capture.steps.machine import State
 from torch_otel.capture.steps.threads import Threads
+from torch_otel.capture.system import places
 from torch_otel.model import names
 from torch_otel.model.records import (
     Began,
@@ -102,6 +103,8 @@ class Communication:
         sequence = sequences.next(request)
         if sequences.is_shared and steps.open.start is not None:
             steps.open.communicated = True
+        if request.name == "recv":
+            steps.receives()
         parent = None if steps.state is _DECLARED else users_span()
         group, thread = sequences.group, steps.thread
         if not request.on_device:
@@ -226,7 +229,9 @@ class Communication:
         elif blocks_side_stream and timed and stream is not None:
             mark = device.mark_side(stream)
         time, blocking = mark or self._now(), blocking and not blocks_side_stream
-        issued = Issued(request, group, sequence, time, thread, blocking, parent)
+        is_the_users = request.origin == "other" and self._here().phases.current is None
+        place = places.of_caller() if is_the_users else None
+        issued = Issued(request, group, sequence, time, thread, blocking, parent, place)
         if blocks_side_stream and stream is not None:
             self._carry(stream, [issued])
             if mark is not None:

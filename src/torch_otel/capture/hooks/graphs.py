@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch_otel.capture.hooks.communication import Communication, Sequences
 from torch_otel.capture.recorder import Recorder
+from torch_otel.capture.steps.embedded import Shape
 from torch_otel.capture.steps.threads import Threads
 from torch_otel.model import names
 from torch_otel.model.records import Began, Failure, Finished, Request
@@ -20,6 +21,7 @@ class Graph:
     thread_id: int
     device: int | None = None
     calls: list[tuple[Request, Sequences]] = field(default_factory=list)
+    embeddings: list[tuple[Shape, Shape]] = field(default_factory=list)
     trains: bool = False
     """It holds a backward pass."""
     optimizers: dict[Hashable, None] = field(default_factory=dict)
@@ -79,6 +81,8 @@ class Graphs:
             phase = steps.enter(names.GRAPH_PHASE)
         elif graph.optimizers:
             steps.enter_optimizer(1)
+        for table, ids in graph.embeddings:
+            steps.embeds(table, ids, is_first_work=False)
         start = phase.time if phase else steps.mark()
         calls = [self._communication.replay(*captured) for captured in graph.calls]
         unseen = None if graph.seen else {names.STEP_UNMEASURED: "cuda_graph"}

@@ -10,6 +10,7 @@ from torch_otel.capture import stored
 from torch_otel.capture.hooks.graphs import Graphs
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps.batches import Fetch, LoaderPass, Size
+from torch_otel.capture.steps.embedded import Shape
 from torch_otel.capture.steps.machine import OpenStep, State, StepMachine
 from torch_otel.capture.steps.threads import Threads
 from torch_otel.model.records import (
@@ -107,12 +108,25 @@ class Loop:
     def in_phase(self) -> bool:
         return self._here().phases.current is not None
 
-    def enter(self, name: str, microbatch: Mapping[str, Any] | None = None) -> Began | None:
+    def embeds(self, table: Shape, ids: Shape, *, is_first_work: bool) -> None:
+        """A model looks these ids up in that table, with gradients."""
+        if self._graphs.open and (graph := self._graphs.being_captured()):
+            graph.embeddings.append((table, ids))
+        else:
+            self._here().embeds(table, ids, is_first_work=is_first_work)
+
+    def embeds_without_gradients(self, length: int) -> None:
+        if not self._graphs.open:
+            self._here().embeds_without_gradients(length)
+
+    def enter(
+        self, name: str, microbatch: Mapping[str, Any] | None = None, *, after_loss: bool = False
+    ) -> Began | None:
         """None where the phase isn't recorded, such as inside another."""
         if self._graphs.open and (graph := self._graphs.being_captured()):
             graph.trains |= name == "backward"
             return None
-        return self._here().enter(name, microbatch)
+        return self._here().enter(name, microbatch, after_loss=after_loss)
 
     def leave(self, phase: Began, error: BaseException | None = None) -> None:
         self._here().leave(phase, error)

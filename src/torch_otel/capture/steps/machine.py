@@ -19,7 +19,9 @@ from opentelemetry import context, trace
 from torch_otel.capture.current_span import DetectedStep
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps.batches import Batches, Fetch, LoaderPass, Prefetched, Size, surplus
+from torch_otel.capture.steps.embedded import Embedded, Shape
 from torch_otel.capture.steps.evaluation import Evaluation
+from torch_otel.capture.steps.generation import Generation
 from torch_otel.capture.steps.numbering import Candidate, Counts, Iteration, Numbering
 from torch_otel.capture.steps.phases import Phases
 from torch_otel.capture.system import loop_site, memory
@@ -42,6 +44,7 @@ from torch_otel.model.records import (
 _MOST_LOADERS = 64
 _MOST_BATCHES = 65_536
 _MOST_PASSES_OVER_A_BATCH = 64
+_ALIVE_EVERY_S = 0.5
 _INTERLUDE_EVERY_S = 0.01
 _BACKWARD_PASSES = ("backward", names.GRAPH_PHASE)
 
@@ -84,6 +87,9 @@ class OpenStep(Iteration):
     """How many backward passes it had when another thread last gave it a batch."""
     token: Any = None
     active: DetectedStep | None = None
+    embedded: Embedded | None = None
+    received_at: float | None = None
+    """When it first received from another rank, if that came before anything else."""
 
 
 class _ScheduleRun(NamedTuple):
@@ -116,11 +122,12 @@ class StepMachine:
         self._now = recorder.clock.now
         self._candidate = Candidate(thread)
         self._batches = Batches(prefetched)
-        self._evaluation = Evaluation()
+        self._evaluation, self._generation = Evaluation(), Generation()
         self._trains = False
         self._floor = self.phases.free_since
         """No step yet to begin starts before this."""
         self._interlude_marked_at = float("-inf")
+        self._model_began_at = self._alive_at = 0.0
         self._passes_over_batch = 0
         self._schedule: _ScheduleRun | None = None
         self._marks_missed = recorder.device.missed
@@ -182,16 +189,58 @@ class StepMachine:
             epoch, at_end = loader.epoch.number if loader.epoch else None, loader.exhausted
             self._recorder.add(
                 Fetched(
-                    fetch.start, fetch.end, self.thread, for_training, epoch, loader.given, at_end
+                    fetch.start,
+                    fetch.end,
+                    self.thread,
+                    for_training,
+                    epoch,
+                    loader.given,
+                    at_end,
+                    step.received_at,
                 )
             )
             if for_training and size is not None:
                 self._make_active()  # a plain model's forward pass has no hook of ours
 
-    def enter(self, name: str, microbatch: Mapping[str, Any] | None = None) -> Began | None:
+    def embeds(self, table: Shape, ids: Shape, *, is_first_work: bool) -> None:
+        """With gradients. `is_first_work` says that nothing has needed one since the last backward pass."""
+        step = self.open
+        if step.embedded:
+            step.embedded.add(table, ids)
+        else:
+            step.embedded = Embedded(table, ids)
+        if self.phases.current or self._schedule or not self.drives:
+            return
+        if self._generation.since is not None:
+            self._generation.until = self.mark()
+        # With no loader, a plain model's forward pass would take in the making of its batch.
+        if is_first_work and not (step.fetched or self._batches.current or step.saw_forward):
+            self._model_began_at = self.mark()
+
+    def embeds_without_gradients(self, length: int) -> None:
+        if self.phases.current or self.fetching or not self.drives:
+            return
+        generation, now = self._generation, self._now()
+        if generation.since is None:
+            generation.since = now = self.mark()
+        generation.embedded(length, now)
+        if now - self._alive_at > _ALIVE_EVERY_S and self._recorder.awake:
+            self._alive_at = now
+            self._recorder.add(Alive(now, self.thread))
+
+    def receives(self) -> None:
+        """A pipeline's stage may receive its input before it fetches its labels."""
+        step = self.open
+        if self.state is State.BETWEEN and step.received_at is None and not step.fetched:
+            step.received_at = self.mark()
+
+    def enter(
+        self, name: str, microbatch: Mapping[str, Any] | None = None, *, after_loss: bool = False
+    ) -> Began | None:
         """Begin a phase. Inside another, only an optimizer's closure has phases of its own.
 
         While a schedule runs, the only passes are those with a `microbatch`'s attributes.
+        `after_loss` says that the time since the forward pass went to computing the loss.
         """
         if self._numbering.explicit and self.state is not State.DECLARED:
             return None
@@ -211,7 +260,10 @@ class StepMachine:
             step.passes += 1
             self._take_batch()
             if name == "backward" and not step.saw_forward:
+                phases.free_since = max(phases.free_since, self._model_began_at)
                 phases.infer("forward", now)  # a plain model has no hook of ours
+            elif after_loss:
+                phases.add("loss", phases.free_since, now)
         if name in (*names.PHASES, names.GRAPH_PHASE):
             step.saw_forward = name == "forward"
         return phases.begin(name, now)
@@ -247,7 +299,7 @@ class StepMachine:
             if run.trains and error is None and self.phases.current is None:
                 self._end_pass(now)
         elif not run.trains and self._recorder.awake:
-            self.phases.add_evaluation(run.start, now := self.mark())
+            self.phases.add("evaluation", run.start, now := self.mark())
             self._batches.evaluation_ended()
             self.interlude(now)
 
@@ -284,6 +336,7 @@ class StepMachine:
                 self._recorder.add(Alive(end, self.thread))
         if self.open.start is None:
             self.state, self._passes_over_batch = State.BETWEEN, 0
+            self.open.received_at = self.open.embedded = None
             _detach(self.open)
             self._floor = self.phases.free_since = end
 
@@ -394,18 +447,20 @@ class StepMachine:
 
     def _begin_work(self, name: str) -> float:
         now, step, batches = self._start_training(name), self.open, self._batches
-        if step.start is not None and not batches.fetches and self._evaluation.since is None:
+        has_signs = self._evaluation.since is not None or self._generation.since is not None
+        if step.start is not None and not (batches.fetches or has_signs):
             self._evaluation.trained_at = now  # the usual case after a step's first phase
             return now
         waits = batches.waits(self._floor)
         if step.start is None:
             step.start = waits[0].start if waits else self._start_with_no_loader(name, now)
+            step.start = min(step.start, step.received_at or now)
             self.state = State.DETECTED
             self.publish_position()
             self._make_active()
         elif self.state is State.DETECTED and batches.fetches:
             self._set_evaluation_aside(waits)
-        self._account_for_evaluation(waits, now)
+        self._account_for_evaluation(waits, now, is_inferred=name == "backward")
         self._claim_waits(waits)
         return now
 
@@ -433,15 +488,24 @@ class StepMachine:
         since = self.phases.free_since
         read = [fetch for fetch in self._batches.for_evaluation() if fetch.start >= since]
         if read and not any(wait.loader.exhausted for wait in waits):
-            self.phases.add_evaluation(since, waits[0].start if waits else read[-1].end)
+            self.phases.add("evaluation", since, waits[0].start if waits else read[-1].end)
 
-    def _account_for_evaluation(self, waits: list[Fetch], now: float) -> None:
+    def _account_for_evaluation(
+        self, waits: list[Fetch], now: float, *, is_inferred: bool = False
+    ) -> None:
+        """Or for rollouts. `is_inferred` says that a forward pass which we didn't see lies before `now`."""
         read = self._batches.for_evaluation() if len(self._batches.fetches) > len(waits) else []
         if read:
             training = {self._batches.source(), *(wait.loader for wait in waits)}
             read = [fetch for fetch in read if fetch.loader not in training]
-        if span := self._evaluation.take(read, waits, self._numbering.number, now):
-            self.phases.add_evaluation(*span)
+        span = self._evaluation.take(read, waits, self._numbering.number, now)
+        if (generated := self._generation.take(self._numbering.number)) and not read:
+            is_rollout, start = generated
+            ends = [self._generation.until if is_inferred else now, *(w.start for w in waits)]
+            end = min(each for each in ends if each >= start)
+            self.phases.add("rollout" if is_rollout else "evaluation", start, end)
+        elif span:
+            self.phases.add("evaluation", *span)
 
     def _take_batch(self) -> None:
         if batch := self._batches.take():
@@ -513,6 +577,8 @@ class StepMachine:
                 loader.batches.extendleft(reversed(taken))
         elif not joined:
             size, epoch = self._count_samples()
+            if step.embedded and not size.tokens:
+                size = Size(size.samples or step.embedded.size.samples, step.embedded.size.tokens)
         if error is not None:
             step.attributes.update(self._recorder.explain(error))
         elif self._recorder.settings.schedules(number):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from torch_otel.capture import stored
 from torch_otel.capture.steps.batches import Fetch
-from torch_otel.model.records import Began, Failure, Finished, Record, Spent, Thread
+from torch_otel.model.records import Began, Failure, Finished, Kind, Record, Spent, Thread
 
 
 class Phases:
@@ -55,6 +55,7 @@ class Phases:
         self._add(Spent("phase", "data", start, end, self._thread))
         self.free_since = max(self.free_since, end)
 
-    def add_evaluation(self, start: float, end: float) -> None:
-        self._add(Spent("evaluation", "evaluation", start, end, self._thread))
+    def add(self, kind: Kind, start: float, end: float) -> None:
+        """Work that is no phase, and gets no span."""
+        self._add(Spent(kind, kind, start, end, self._thread))
         self.free_since = max(self.free_since, end)

@@ -21,6 +21,8 @@ from torch_otel.model.records import Place
 _PLUMBING = ("torch", "torch_otel", "opentelemetry.instrumentation.pytorch")
 _TYPED_IN = ("<stdin>", "<ipython", "<python-input")
 _DEEPEST = 256
+_MODULE_CALLS = ("_call_impl", "forward")
+_UNNAMED = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 
 
 class _Owner(enum.Enum):
@@ -49,15 +51,23 @@ def of_caller() -> Place | None:
     return innermost(sys._getframe(1))
 
 
-def of_thread(ident: int) -> Place | None:
-    """On a device, a thread that C++ made runs the backward pass for it, and may be in a hook."""
+def of_thread(ident: int) -> tuple[Place, Place] | None:
+    """Its line, and the line that called the model which it is in, or else the same again.
+
+    On a device, a thread that C++ made runs the backward pass for it, and may be in a hook.
+    """
     frames = all_frames()
     own = frames.pop(ident, None)
     if own is not None and own.f_code.co_name == "_engine_run_backward":
         for frame in frames.values():
             if _is_autograds(frame) and (place := innermost(frame)):
-                return place
-    return innermost(own)
+                return place, place
+    if (place := innermost(own)) is None:
+        return None
+    outside = own
+    for frame, _ in itertools.islice(traceback.walk_stack(own), _DEEPEST):
+        outside = frame.f_back if frame.f_code.co_name in _MODULE_CALLS else outside
+    return place, innermost(outside) or place
 
 
 def stack_of(frame: FrameType | None) -> list[Place]:
@@ -71,23 +81,29 @@ def is_plumbing(file: str) -> bool:
 
 def all_frames() -> dict[int, FrameType]:
     """Of the other threads. The caller's own would form a cycle that keeps all of them alive."""
-    frames = _current_frames()
+    frames: dict[int, FrameType] = _without_collecting(sys._current_frames)
     del frames[threading.get_ident()]
     return frames
 
 
-def _current_frames() -> dict[int, FrameType]:
+def error_being_handled(ident: int) -> BaseException | None:
+    """By that thread, in an `except`, a `finally` or an `__exit__`."""
+    found = _without_collecting(sys._current_exceptions).get(ident)
+    return found[1] if type(found) is tuple else found  # type: ignore[no-any-return]
+
+
+def _without_collecting(of_threads: Callable[[], Any]) -> Any:
     if sys.version_info[:2] != (3, 11):
-        return sys._current_frames()
+        return of_threads()
     # Python 3.11 can deadlock if it collects garbage in there (CPython's gh-106883), so we pause the
     # collector. One `list` call runs it all in C, where no other thread can see that, or lose a
     # `gc.disable()` of its own.
     before, after = itertools.tee(map(operator.call, [gc.isenabled]))
-    actions: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
+    actions: list[Callable[[], Any]] = [gc.disable, of_threads, gc.enable]
     results = list(
         map(operator.call, itertools.compress(actions, itertools.chain(before, [True], after)))
     )
-    return results.pop(len(results) // 2)  # type: ignore[no-any-return]
+    return results.pop(len(results) // 2)
 
 
 def _is_autograds(frame: FrameType) -> bool:
@@ -98,8 +114,14 @@ def _is_autograds(frame: FrameType) -> bool:
 
 
 def _place(frame: FrameType) -> Place:
-    code = frame.f_code
-    return Place(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
+    code = named = frame.f_code
+    if (
+        code.co_name in _UNNAMED
+        and frame.f_back
+        and frame.f_back.f_code.co_filename == code.co_filename
+    ):
+        named = frame.f_back.f_code
+    return Place(code.co_filename, frame.f_lineno or code.co_firstlineno, named.co_name)
 
 
 @functools.lru_cache(maxsize=2048)

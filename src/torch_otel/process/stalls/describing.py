@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from torch_otel.capture import wait_counters
+from torch_otel.capture import stored, wait_counters
 from torch_otel.capture.recorder import Recorder
-from torch_otel.capture.system import loader_workers, places
+from torch_otel.capture.system import loader_workers, loop_site, places
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Place
+from torch_otel.model.records import Attributes, Failure, Place
 from torch_otel.process.calls.tracking import GroupState
 from torch_otel.process.metrics.series import Point
 from torch_otel.process.spans import attributes
@@ -23,6 +23,7 @@ from torch_otel.process.text import scrubbing, source_files
 from torch_otel.process.work import Collective, Work
 
 _MOST_LISTED = 32
+_NO_ERRORS = (StopIteration, ImportError)
 _CHECKPOINTS = (names.CHECKPOINT_SAVE, names.CHECKPOINT_LOAD)
 _COMPILER_FILES = (
     "_dynamo/convert_frame.py",
@@ -80,7 +81,25 @@ def describe(state: RankState, recorder: Recorder, now: float, since: float) -> 
         names.STALL_AUTOGRAD_STACK: _autograd_stack() if phase == "backward" else None,
         names.STEP_PHASE: _phase_on_device(state) if stream and stream.doing != "idle" else phase,
     }
+    details |= _hidden_error(state, recorder)
     return {**details, **{name: value for name, value in optional.items() if value}}
+
+
+def _hidden_error(state: RankState, recorder: Recorder) -> Attributes:
+    """One that has ended the training loop, and that the rank is still handling."""
+    driver = state.driver
+    error = places.error_being_handled(driver.id) if driver else None
+    if not (driver and stored.is_a(error, Exception)) or stored.is_a(error, *_NO_ERRORS):
+        return {}
+    frame = places.all_frames().get(driver.id)
+    if error is None or frame is None or not loop_site.has_left(recorder.loop_site, frame):
+        return {}
+    failure = Failure.of(error)
+    return {
+        names.STALL_ERROR_TYPE: failure.type,
+        names.STALL_ERROR_MESSAGE: failure.message,
+        names.STALL_ERROR_STACK: scrubbing.stack(failure.stack),
+    }
 
 
 def points(
@@ -185,9 +204,8 @@ def _reason(state: RankState, recorder: Recorder, stack: list[Place]) -> str | N
     active = (reading.name for reading in wait_counters.read_own() if reading.active)
     if counter := next((name for name in active if name not in _CHECKPOINTS), None):
         return counter
-    is_done = idleness.has_left_its_loop(state, recorder) and not (
-        state.probed and state.probed.busy
-    )
+    is_busy = (state.probed and state.probed.busy) or _hidden_error(state, recorder)
+    is_done = idleness.has_left_its_loop(state, recorder) and not is_busy
     return names.IDLE if is_done or idleness.serves(state, recorder, stack) else None
 
 
@@ -212,4 +230,6 @@ def _call(call: Collective, now: float, arrived: bool) -> str:
     details = attributes.of_collective(call)
     short = {name.rpartition(".")[2]: details[name] for name in _CALL_FIELDS if name in details}
     short.update(device=call.request.on_device, age=round(now - call.start, 3))
+    if call.issued.place:
+        short["place"] = scrubbing.place(call.issued.place)
     return json.dumps(short if arrived else {**short, "arrived": False})

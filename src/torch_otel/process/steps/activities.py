@@ -16,6 +16,7 @@ PRECEDENCE = (
     "checkpoint",
     "compilation",
     "evaluation",
+    "rollout",
     "waiting",
     "gc",
     *names.PHASES,
@@ -76,6 +77,8 @@ class Ledger:
                 self.phases[work.name].append(span)
                 if work.attributes and names.MICROBATCH in work.attributes:
                     self.activities["microbatch"].append(span)
+        elif work.kind == "loss":
+            self.phases["forward"].append(span)
         elif work.kind == "wait":
             self.activities["waiting"].append(while_in_flight(work))
         elif work.kind == "replay":

@@ -12,6 +12,8 @@ _MOST_MARKS = 1 << 18
 _MOST_SIDE_MARKS = 1 << 15
 _CAUGHT_UP_S = 0.0005
 _CAUGHT_UP_SHARE = 0.1
+_FULL_QUEUE_S = 0.003
+"""A full launch queue holds the host to the device's pace, and its 1,000 kernels last at least this long."""
 
 
 class DeviceTimes:
@@ -87,6 +89,8 @@ class DeviceTimes:
         for index in range(max(bisect_right(host, start), 1), bisect_right(host, end)):
             free_at, lag = device[index - 1] + offset, device[index] + offset - host[index]
             waited = host[index] - free_at
-            if waited > 0 and lag < max(_CAUGHT_UP_S, _CAUGHT_UP_SHARE * waited):
+            if waited > 0 and lag < min(
+                max(_CAUGHT_UP_S, _CAUGHT_UP_SHARE * waited), _FULL_QUEUE_S
+            ):
                 spans.append((free_at, host[index]))
         return spans

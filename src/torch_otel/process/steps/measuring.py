@@ -41,6 +41,8 @@ class Figures:
     communication: float | None = None
     exposed: float | None = None
     device_idle: float | None = None
+    rollout_wait: float = 0.0
+    """The part of its rollouts in which it waited for other ranks."""
 
     @property
     def parts(self) -> dict[str, float] | None:
@@ -108,6 +110,9 @@ def measure(
         return figures
 
     waits = union(ledger.activities["waiting"])
+    figures.rollout_wait = sum(
+        overlap(waits, *each) for each in ledger.activities.get("rollout", ())
+    )
     in_flight = ledger.in_flight
     if on_device:
         in_flight = in_flight + [call.bounds() for call in own_calls if call.device_seconds]

@@ -135,6 +135,7 @@ class Trail:
             "step": self._step,
             "in_step": in_step or any(self._counts.values()),
             "phase": self._phase,
+            "backward_passes": [self._counts["backward"], self._usual[0].backward],
             "passes": [[epoch, *each] for epoch, each in self._passes.items()],
             "out_of_data": self._out_of_data,
             "odd_steps": [*self._odd, *filter(None, [odd])],
@@ -166,6 +167,12 @@ class Trail:
                 "skipped": "backward",
                 "forward": counts.forward > counts.backward,
             }
+        is_split_apart = counts.batches == usual.batches > 0 and len(calls) != len(usual_calls)
+        if is_split_apart and (
+            counts.forward > usual.forward
+            or (ended and counts.backward == counts.forward != usual.forward)
+        ):
+            return {"step": self._step, "passes": counts.forward, "usual": usual.forward}
         if beyond:
             finished = counts.backward >= usual.backward and counts.unused <= usual.unused + 1
             skipped = "optimizer" if finished else "backward"

@@ -34,6 +34,8 @@ class Sample(NamedTuple):
     seconds: float
     thread_id: int
     place: Place
+    outside: Place
+    """The line that called the model."""
 
 
 class StackSamples:
@@ -54,8 +56,8 @@ class StackSamples:
         early = self._covered < _EARLY_S and self._taken < _MOST_EARLY_SAMPLES
         # Uneven intervals can't fall in with the step's rhythm.
         interval = self._random.uniform(0.5, 1.5) / self._rate / (_EARLY_SPEED_UP if early else 1)
-        if place := _place_of(thread_id):
-            self._waiting.append(Sample(now, now - self._taken_at, thread_id, place))
+        if lines := _place_of(thread_id):
+            self._waiting.append(Sample(now, now - self._taken_at, thread_id, *lines))
         self._taken, self._taken_at, self.due_at = self._taken + 1, now, now + interval
 
     def skip(self, seconds: float) -> None:
@@ -78,6 +80,8 @@ class StackSamples:
         for sample, activity in zip(samples, activities, strict=True):
             if activity == "paused":
                 self._covered -= sample.seconds
+            elif activity in ("evaluation", "rollout"):  # what to change is the call of the model
+                self._seconds[activity, sample.outside] += sample.seconds
             else:
                 self._seconds[activity, sample.place] += sample.seconds
         if len(self._seconds) > _MOST_COUNTED:

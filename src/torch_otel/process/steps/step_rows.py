@@ -118,6 +118,7 @@ def _row(
         **host,
         "preparing": figures.preparing,
         "first_batch": figures.first_batch,
+        "rollout_wait": figures.rollout_wait,
         "device_idle": figures.device_idle or 0.0,
     }
     if not is_measured:

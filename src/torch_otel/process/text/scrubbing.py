@@ -42,6 +42,7 @@ _PREPARED = (
     names.STALL_IN_FLIGHT,
     names.STALL_AUTOGRAD_STACK,
     names.STALL_WORKER_STACK,
+    names.STALL_ERROR_STACK,
 )
 """Our own encodings, which masking would break. Any free text in them has been through here."""
 _TORCHS_OWN_WORDS = re.compile(

@@ -287,6 +287,12 @@ class Run:
         return self.world_size > 1 or traced or bool(self.calls or self.named.get(names.PLAN))
 
     @property
+    def unseen_communication(self) -> str | None:
+        """A library whose waits we can't tell from compute."""
+        used = (rank.summary.get(names.RUN_UNSEEN_COMMUNICATION) for rank in self.ranks.values())
+        return next(map(str, filter(None, used)), None)
+
+    @property
     def wider_window(self) -> str | None:
         """What to tell a user whose `--steps` cuts through roll-ups."""
         cut = [step for rank in self.ranks.values() for step in rank.steps.cut_roll_ups or ()]

@@ -109,7 +109,7 @@ _TYPES: tuple[tuple[str, Callable[[Any], Any], re.Pattern[str]], ...] = (
         names.MEMORY_FILES, names.RUN_DURATION, names.RUN_ITEMS, names.RUN_UNMEASURED,
         names.RUN_THROTTLED, names.RUN_TIME, names.RUN_TEARDOWN, names.RUN_WARM_UP,
         names.RUN_WARM_UP_ITEMS, names.RUN_CPU_QUOTA, names.RUN_CPU_QUEUED, names.RUN_FLOPS,
-        names.RUN_FLOPS_PEAK, names.RUN_FLOPS_PER_TOKEN, names.RUN_OVERHEAD,
+        names.RUN_FLOPS_PEAK, names.RUN_FLOPS_PER_TOKEN, names.RUN_OVERHEAD, names.STALL_CPU,
         patterns=(_TIERS + "(max|mean|imbalance|required|available)", _TABLE + "(size|hbm|ddr|cost)"),
     )),
 )

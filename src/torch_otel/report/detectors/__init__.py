@@ -20,6 +20,7 @@ from torch_otel.report.detectors.bottlenecks import (
     pipeline_bubble,
     recompilation,
     redundant_sync,
+    rollouts,
     slow_input,
     slowdown,
     stage_imbalance,
@@ -57,6 +58,7 @@ BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
     worker_start.find,
     checkpoints.find,
     evaluation.find,
+    rollouts.find,
     garbage_collection.find,
     recompilation.find,
     communication.find,
@@ -77,7 +79,7 @@ KINDS = ("straggler", "hang", "mismatch", "failure", "bottleneck", "correctness"
 CAUSES = (
     *("input", "worker_start", "checkpoint", "evaluation", "gc", "compilation", "communication"),
     *("redundant_sync", "stage_imbalance", "pipeline_bubble", "imbalance", "host_bound"),
-    *("oversubscription", "cpu_contention", "slowdown", "memory_growth", "other"),
+    *("oversubscription", "cpu_contention", "slowdown", "memory_growth", "rollout", "other"),
 )
 """Of bottlenecks."""
 

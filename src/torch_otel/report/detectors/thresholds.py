@@ -46,6 +46,9 @@ INTERRUPTED_WAIT_S = 3.0
 INTERRUPTED_WAIT_STEPS = 5
 """Where steps are long, a healthy call may last a whole step, but not five."""
 
+BUSY_SHARE = 0.3
+"""A rank that wants a core for this much of the time is working. One that polls between sleeps wants far less."""
+
 # When the whole job is slow
 
 BOTTLENECK_SHARE = 0.1

@@ -100,6 +100,8 @@ def _idle(analysis: Analysis) -> Iterator[str]:
 
 def _unmeasured(analysis: Analysis) -> str | None:
     """Why many steps' waiting is unknown, if it is."""
+    if library := analysis.run.unseen_communication:
+        return f"the job uses {library}, in which waiting can't be told from work"
     for rank in analysis.run.ranks.values():
         count = sum(rank.unmeasured.values())
         if count > max(thresholds.UNMEASURED_SHARE * analysis.steps, thresholds.WARM_UP_STEPS):

@@ -7,6 +7,9 @@ from collections import defaultdict
 from torch_otel.report import words
 from torch_otel.report.present.summary import Json
 
+_PAST_START_UP = 200
+"""In fewer steps, our cost is mostly that of starting, and of tracing all of the first ones."""
+
 
 def entries(report: Json) -> list[Json]:
     """The findings and the bottlenecks in one shape, with the verdict's first."""
@@ -81,7 +84,7 @@ def about_the_run(report: Json) -> list[str]:
         if flops["utilization"] is not None:
             use = f"That is {flops['utilization']:.1%} of the device's peak"
         lines.append(f"FLOPs: {rate}. {use}.")
-    if cost := report["overhead"]:
+    if (cost := report.get("overhead")) and report["steps"] >= _PAST_START_UP:
         used = words.seconds(cost["seconds_per_step"])
         lines.append(f"torch-otel used {used} of CPU a step, which is {cost['share']:.1%} of one.")
     return lines + _layout_lines(report)

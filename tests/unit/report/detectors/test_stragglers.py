@@ -225,3 +225,21 @@ def test_ranks_that_take_turns_at_being_far_slower_are_all_named():
 def test_a_straggler_whose_latest_steps_are_still_on_their_way_is_still_active():
     job = Builder(3).train(40, slow(2, data=0.05)).train(20, members=[0, 1], transfer=0.05)
     assert [(each.ranks, each.active) for each in job.findings()] == [([2], True)]
+
+
+@pytest.mark.parametrize(("cause", "found"), [("forward", []), ("data", [[1]])])
+def test_no_rank_is_blamed_for_compute_that_may_hide_a_wait(cause, found):
+    job = Builder(2)
+    job.notes = lambda step, rank: {names.RUN_UNSEEN_COMMUNICATION: "DeepEP"}
+    report = job.train(40, slow(1, **{cause: 0.05})).report()
+    assert [each["ranks"] for each in report["findings"]] == found
+    assert found or "can't be ruled out: the job uses DeepEP" in report["verdict"]
+
+
+def test_uneven_generation_blames_no_rank_and_its_tail_is_given():
+    job = Builder(2).train(40, lambda step, rank: {"rollout": 0.2 + 0.4 * rank})
+    report = job.report()
+    ((cause, evidence),) = [(each["cause"], each["evidence"]) for each in report["bottlenecks"]]
+    assert (report["findings"], cause) == ([], "rollout")
+    assert "waits 200 ms for the longest" in evidence[1]
+    assert report["budget"]["parts"]["rollout"] == pytest.approx(40 * 0.6)

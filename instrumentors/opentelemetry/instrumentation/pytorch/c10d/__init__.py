@@ -11,6 +11,7 @@ def install(probe: Probe) -> None:
     if not torch.distributed.is_available():
         return
     from opentelemetry.instrumentation.pytorch.c10d import (
+        bypasses,
         calls,
         dispatcher,
         groups,
@@ -34,3 +35,4 @@ def install(probe: Probe) -> None:
     streams.install(probe)
     groups.install(probe, known)
     meshes.install(probe)
+    bypasses.install(probe)

@@ -39,10 +39,10 @@ def contents(batch: Any, batch_size: int | None = None) -> Contents:
     """`batch_size` is how many samples the loader put into it, if that is known."""
     count = _samples(batch, batch_size or 0)
     inputs = _by_name(next(iter(_parts(batch)), None) if stored.is_a(batch, list, tuple) else batch)
-    if not (ids := _shape(inputs.get("input_ids"))) or _is_ragged(inputs["input_ids"]):
+    if not (ids := shape(inputs.get("input_ids"))) or _is_ragged(inputs["input_ids"]):
         return Contents(count)
     for name in _BOUNDARIES:
-        if (bounds := _shape(inputs.get(name))) and prod(bounds) == bounds[-1]:
+        if (bounds := shape(inputs.get(name))) and prod(bounds) == bounds[-1]:
             return Contents(bounds[-1] - 1, prod(ids))
     flattened = len(ids) == 1 or (ids[0] == 1 and (batch_size or 1) > 1)
     signs = any(name in inputs for name in _PACKING_SIGNS) and "attention_mask" not in inputs
@@ -55,8 +55,8 @@ def is_batch(anything: object) -> bool:
 
 def _samples(batch: Any, batch_size: int, depth: int = 0) -> int:
     """The leading dimension of the first tensor or array in it. 0 if there is none."""
-    if (shape := _shape(batch)) is not None:
-        return shape[0] if shape else 0
+    if (sizes := shape(batch)) is not None:
+        return sizes[0] if sizes else 0
     if depth > _DEEPEST or batch is None or stored.is_a(batch, *_SCALARS):
         return 0
     if stored.is_a(batch, torch.nn.utils.rnn.PackedSequence):
@@ -75,7 +75,7 @@ def _samples(batch: Any, batch_size: int, depth: int = 0) -> int:
     return count
 
 
-def _shape(part: Any) -> tuple[int, ...] | None:
+def shape(part: Any) -> tuple[int, ...] | None:
     """None for what is no tensor or array, and empty where only its own code could say."""
     kind = type(part)
     if issubclass(kind, torch.Tensor):
@@ -100,7 +100,7 @@ def _stride(jagged: Mapping[str, Any]) -> int:
         return stride
     if not jagged.get("_keys") or jagged.get("_stride_per_key_per_rank") is not None:
         return 0
-    lengths, offsets = _shape(jagged.get("_lengths")), _shape(jagged.get("_offsets"))
+    lengths, offsets = shape(jagged.get("_lengths")), shape(jagged.get("_offsets"))
     return (prod(lengths) if lengths else prod(offsets or (1,)) - 1) // len(jagged["_keys"])
 
 

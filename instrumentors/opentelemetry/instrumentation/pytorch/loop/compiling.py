@@ -13,7 +13,7 @@ from torch_otel.probe import Call, Probe
 if TYPE_CHECKING:
     from torch_otel.probe import Operation
 
-_LATER_WORK = ("LAZY_BACKWARD", "TRITON_AUTOTUNING")
+_LATER_WORK = ("LAZY_BACKWARD", "CUDAGRAPH_RECORDING")
 """What is compiled only when it is first run, after Dynamo has returned."""
 _LONGEST_GUARD = 400
 
@@ -54,6 +54,12 @@ def install(probe: Probe) -> None:
             attributes = {names.COMPILE_TRIGGER: trigger.lower()}
             local.later = probe.begin_operation(names.COMPILE, attributes)
 
+    def autotune(call: Call) -> Iterator[None]:
+        """Torch has a callback for it, and never fires that."""
+        if not (local.frame or local.later):
+            with probe.operation(call, names.COMPILE, {names.COMPILE_TRIGGER: "triton_autotuning"}):
+                yield
+
     def end_later_work(call: Call) -> None:
         operation, local.later = local.later, None
         if operation:
@@ -70,6 +76,10 @@ def install(probe: Probe) -> None:
 
     probe.when_imported("torch._dynamo.convert_frame", patch_frames)
     probe.when_imported("torch._dynamo.callback", patch_callbacks)
+    probe.when_imported(
+        "torch._inductor.runtime.triton_heuristics",
+        lambda module: probe.observe(module.CachingAutotuner, "benchmark_all_configs", autotune),
+    )
 
 
 def _guard(reason: str) -> str:

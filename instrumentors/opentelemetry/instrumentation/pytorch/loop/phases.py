@@ -21,6 +21,37 @@ from torch_otel.probe import (
     stored,
 )
 
+_SCALING = ("MulBackward", "DivBackward", "ToCopyBackward")
+_MOST_SCALINGS = 4
+_next_node = torch.autograd._get_sequence_nr  # private: torch 2.8 to 2.16
+
+
+class _Nodes(threading.local):
+    """Autograd numbers the nodes that a thread makes. These are how far it had got."""
+
+    after_forward = after_backward = 0
+
+
+_nodes = _Nodes()
+
+
+def has_built_no_graph() -> bool:
+    """Since this thread's last backward pass."""
+    return bool(_next_node() == _nodes.after_backward)
+
+
+def _was_computed_after_forward(loss: Any) -> bool:
+    """A model that returns its loss leaves only scaling to do, and the time is then something else's."""
+    if _next_node() == _nodes.after_forward:
+        return False
+    node = torch.Tensor.grad_fn.__get__(loss)
+    for _ in range(_MOST_SCALINGS):
+        if type(node).__name__.startswith(_SCALING):
+            node = node.next_functions[0][0]
+    return node is not None and bool(
+        node._sequence_nr() >= _nodes.after_forward > _nodes.after_backward
+    )
+
 
 def install(probe: Probe) -> None:
     noted: tuple[int, int] | None = None
@@ -39,20 +70,19 @@ def install(probe: Probe) -> None:
         loop, phase = probe.loop, None
         # `autograd.grad` comes this way too, as part of a forward pass or a compilation.
         if call.keywords.get("accumulate_grad"):
-            for loss in call.args[0][:1]:
-                # It is -1 for the CPU and for a meta tensor.
-                if (
-                    stored.is_a(loss, torch.Tensor)
-                    and (index := torch.Tensor.get_device(loss)) >= 0
-                ):
+            losses = [each for each in call.args[0][:1] if stored.is_a(each, torch.Tensor)]
+            for index in map(torch.Tensor.get_device, losses):
+                if index >= 0:  # it is -1 for the CPU and for a meta tensor
                     loop.trains_on_device(index)
-            if phase := loop.enter("backward"):
+            after_loss = any(map(_was_computed_after_forward, losses))
+            if phase := loop.enter("backward", after_loss=after_loss):
                 note_resources()
         entered = loop.enter_autograd()
         try:
             yield
         finally:
             loop.leave_autograd(entered)
+            _nodes.after_backward = _next_node()
             if phase:
                 loop.leave(phase, call.error)
 
@@ -108,7 +138,7 @@ class ForwardPasses:
     def end(self, root: object, error: BaseException | None = None) -> None:
         loop, running = self._probe.loop, self._local.running
         if running and running[0] == id(root):
-            self._local.running = None
+            self._local.running, _nodes.after_forward = None, _next_node()
             loop.leave(running[1], error)
         elif not torch.is_grad_enabled() and not loop.in_phase:
             loop.evaluation_ended()

@@ -31,10 +31,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             f"Evaluation took {saving.share:.0%}: {who_does(analysis, saving.ranks, 'evaluate')} for "
             f"{words.seconds(saving.seconds / times)}{at(place)}{waiting_too}. "
             f"Evaluating less would win back up to {saving.share:.0%}.",
-            [
-                f"It ran {words.count(times, 'time')} in {saving.steps} steps.",
-                "Generating rollouts between steps looks the same, and is no waste.",
-            ],
+            [f"It ran {words.count(times, 'time')} in {saving.steps} steps."],
             advice,
             place,
         )

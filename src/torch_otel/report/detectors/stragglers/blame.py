@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.finding import Finding
@@ -21,6 +22,8 @@ def find(analysis: Analysis) -> list[Finding]:
     worst: dict[tuple[int, str], Delay] = {}
     for peers in lateness.groups(analysis):
         for delay in _delays(analysis, peers):
+            if delay.cause in names.COMPUTE and analysis.run.unseen_communication:
+                continue  # it may only be waiting
             key = delay.rank, delay.cause
             worst[key] = max(worst.get(key, delay), delay, key=lambda each: each.cost)
     all_slow = {rank for rank, _ in worst}

@@ -11,7 +11,7 @@ from torch_otel.model import names
 from torch_otel.report.arrays import percentiles
 from torch_otel.report.facts import Analysis
 
-_RARE = (names.GRAPH_PHASE, "paused")
+_RARE = (names.GRAPH_PHASE, "rollout", "paused")
 
 
 def summarize(analysis: Analysis) -> list[dict[str, Any]]:
@@ -19,13 +19,19 @@ def summarize(analysis: Analysis) -> list[dict[str, Any]]:
     run, every, table = analysis.run, analysis.every_step, analysis.table
     table = table.since(1) if len(table) > 1 else table
     parts = (*names.CAUSES, names.GRAPH_PHASE, *names.PAUSES)
-    means = {name: table.mean(name).tolist() for name in (*parts, "on_device", "device_idle")}
+    means = {
+        name: table.mean(name).tolist()
+        for name in (*parts, "preparing", "on_device", "device_idle")
+    }
     durations, traced = (every.one_by_one() or every)["duration"], _traced_phases(analysis)
     counts = every.weights @ ~np.isnan(every["period"])
 
     def phases(place: int) -> dict[str, float | None]:
         found = {p: means[p][place] for p in parts if means[p][place] or p not in _RARE}
-        return found | dict.fromkeys(() if run.is_itemized else names.INTERRUPTIONS)
+        moved = means["preparing"][place]  # the budget counts it as compute
+        found |= {"forward": found["forward"] + moved, "other": max(found["other"] - moved, 0.0)}
+        untold = () if run.is_itemized else (p for p in names.INTERRUPTIONS if p not in _RARE)
+        return found | dict.fromkeys(untold)
 
     return [
         {

@@ -68,6 +68,9 @@ def _standing(rank: Rank, stall: Stall | None, call: Waiting | None) -> Standing
         stack += f"  Then in the loader's worker:\n{worker}"
     stack = stacks.without_our_frames(stack)
     place = stacks.place_of(stack) or (Place.of(trail["left_at"]) if "left_at" in trail else None)
+    for listed in map(json.loads, found.get(names.STALL_IN_FLIGHT) or ()):
+        if call and "place" in listed and (listed["group"], listed["sequence"]) == call[1:3]:
+            place = Place.of(listed["place"])  # a host blocks only at some later line
     failed = (
         stall
         or standing_error(rank)

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 from torch_otel.report import words
 from torch_otel.report.detectors.failures.patterns import (
+    busy_past_timeout,
     diverged_model,
     group_creation,
+    hidden_error,
     left_early,
     loader_worker,
     one_sided_call,
@@ -16,6 +18,7 @@ from torch_otel.report.detectors.failures.patterns import (
     send_cycle,
     skipped_step,
     uneven_data,
+    uneven_microbatches,
     world_size,
 )
 from torch_otel.report.detectors.finding import Finding
@@ -25,11 +28,14 @@ from torch_otel.report.facts.stops import positions, stacks
 from torch_otel.report.facts.stops.positions import Scene
 
 RULES = (
+    hidden_error.explain,
     out_of_memory.explain,
     loader_worker.explain,
     world_size.explain,
     group_creation.explain,
+    busy_past_timeout.explain,
     uneven_data.explain,
+    uneven_microbatches.explain,
     skipped_step.explain,
     diverged_model.explain,
     send_cycle.explain,
@@ -61,7 +67,8 @@ def explain(analysis: Analysis, findings: list[Finding]) -> list[Finding]:
             summary=found.summary,
             advice=found.advice,
             evidence=[*found.evidence, *(before or first.evidence * (first.kind == "mismatch"))],
-            stacks=first.stacks if before else {},
+            stacks={str(n): text for n, text in (found.stacks or {}).items()}
+            or (first.stacks if before else {}),
             where={str(rank): place for rank, place in (found.places or {}).items()},
         )
         findings = [explained, *(each for each in findings[1:] if each.kind != "mismatch")]
@@ -76,7 +83,7 @@ def _with_lines(finding: Finding, standing: Scene) -> Finding:
     shown = at_fault + sorted(elsewhere.values())[: words.FEW]
     where = finding.where or {str(rank): place for rank in shown if (place := standing[rank].place)}
     texts = {rank: stacks.without_our_frames(text) for rank, text in finding.stacks.items() if text}
-    if finding.cause != "exception":
+    if finding.cause != "exception" and finding.pattern != "hidden_error":
         for rank in at_fault[: words.FEW]:
             texts |= {str(rank): standing[rank].stack} if standing[rank].stack else {}
     alike = defaultdict(list)

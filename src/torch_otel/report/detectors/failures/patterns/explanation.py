@@ -24,6 +24,8 @@ class Explanation(NamedTuple):
     """By rank, where the fault is, if that isn't where the rank now stands."""
     contradicts: bool = False
     """The finding's own words would mislead beside it."""
+    stacks: dict[int, str] | None = None
+    """By rank, if they aren't those at which the ranks now stand."""
 
 
 def is_out_of_step(finding: Finding, scene: Scene) -> bool:
