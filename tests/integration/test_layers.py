@@ -20,7 +20,7 @@ def test_the_core_never_imports_torch_and_the_report_shares_only_names():
 def test_only_one_module_reads_another_objects_private_parts():
     """The core imports no torch, so any such part would be OpenTelemetry's."""
     public = {"_replace", "_asdict", "_fields", "_field_defaults", "_make", "_current_frames"}
-    public |= {"_getframe", "_exit"}  # documented, as `_current_frames` is
+    public |= {"_getframe", "_exit", "_current_exceptions"}  # documented, as `_current_frames` is
     public |= {"_get_ddp_logging_data"}  # of the model that the user hands us
     public |= {"_initializing"}  # of Python's own import system
     found = set()

@@ -178,13 +178,15 @@ class Job(Outcome):
         return self
 
     def kill(self):
-        for process in self.processes:
-            if process.poll() is None:
-                # torchrun puts each rank in a session of its own.
-                for pid in [*_descendants(process.pid), process.pid]:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
-                process.wait()
+        running = [process for process in self.processes if process.poll() is None]
+        # torchrun puts each rank in a session of its own.
+        pids = [pid for process in running for pid in (*_descendants(process.pid), process.pid)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # or one would tell of another's death
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        for process in running:
+            process.wait()
 
     def __enter__(self):
         return self
