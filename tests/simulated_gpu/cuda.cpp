@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <cstring>
 #include <deque>
-#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -36,27 +35,31 @@ struct CUstream_st {
   std::condition_variable changed;
   std::deque<Task> queue;
   bool started = false;
+  long pushed = 0, finished = 0;
   CUgraph_st* capture = nullptr;
 
-  void push(Task task) {
+  long push(Task task) {
     std::lock_guard<std::mutex> lock(mutex);
     queue.push_back([task = std::move(task), issued = host_time()] { wait_until(issued), task(); });
     if (!std::exchange(started, true)) std::thread([this] { run(); }).detach();
     changed.notify_all();
+    return ++pushed;
   }
   void run() {
     for (std::unique_lock<std::mutex> lock(mutex);;) {
       changed.wait(lock, [&] { return !queue.empty(); });
       Task task = std::move(queue.front());
       lock.unlock(), task(), lock.lock();
-      queue.pop_front();
+      queue.pop_front(), finished++;
       changed.notify_all();
     }
   }
   void drain() {
-    auto reached = std::make_shared<std::promise<Clock::time_point>>();
-    push([reached] { reached->set_value(stream_time); });
-    host_time(reached->get_future().get());
+    Clock::time_point reached;
+    long turn = push([&] { reached = stream_time; });
+    std::unique_lock<std::mutex> lock(mutex);
+    changed.wait(lock, [&] { return finished >= turn; });  // so that a query then finds the stream idle
+    host_time(reached);
   }
 };
 
