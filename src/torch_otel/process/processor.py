@@ -27,7 +27,7 @@ from torch_otel.process.steps import measuring
 from torch_otel.process.steps.memory_trend import MemoryTrend
 from torch_otel.process.steps.stack_samples import StackSamples
 from torch_otel.process.steps.timeline import HOLD_S, ClosedStep
-from torch_otel.process.work import SHOWN_ANYWHERE, Work
+from torch_otel.process.work import SHOWN_ANYWHERE, Work, spelled_out
 
 _FAILED_CALL_HOLD_S = 1.0
 _MAY_BE_IDLE_AFTER_S = 5.0
@@ -125,6 +125,7 @@ class Processor:
         self.exited = True
         self.turn(everything=True)
         timeline = self._timeline
+        timeline.spell_out()
         if failure or any(work.failure and not work.written for work in timeline.open):
             self._interrupt(failure, notes, final=True)
         timeline.outside += [work for work in timeline.open if work.kind in SHOWN_ANYWHERE]
@@ -324,8 +325,10 @@ class Processor:
         if next_step and timeline.held:  # the host has gone on, and the device is stuck in this one
             step = timeline.held[0]
             position = Position(step.thread, step.number, step.start, step.first.global_offset)
+            step.work = spelled_out(step.work)
             done = [work for work in step.work if 0 < work.end <= state.device.reached]
             return self.traces.interrupted_step(position, step.start, done, failure, notes)
+        timeline.spell_out()
         start, fetches = state.position.start, list(state.fetches)
         if start is None and fetches:
             start = fetches[0].start

@@ -16,7 +16,7 @@ from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.interruptions import Interruptions
 from torch_otel.process.steps.recent_work import Trail
 from torch_otel.process.steps.timeline import Timeline
-from torch_otel.process.work import Work
+from torch_otel.process.work import Burst, Work
 
 _MOST_THREADS = 64
 _MOST_LOADERS = 4
@@ -114,14 +114,27 @@ class RankState:
         return self.position.start
 
     def take(self, inbox: deque[Record]) -> None:
-        handlers = self._handlers
-        for _ in range(len(inbox)):
-            record = inbox.popleft()
+        tape = [inbox.popleft() for _ in range(len(inbox))]
+        handlers, at = self._handlers, 0
+        while at < len(tape):
+            record, at = tape[at], at + 1
             try:
-                handlers[type(record)](record)
+                if type(record) is records.Issued and (burst := Burst.at(tape, at - 1)):
+                    at += 2 * len(burst.issued) - 1
+                    self._burst(burst)
+                else:
+                    handlers[type(record)](record)
             except Exception:  # one bad record must cost only itself
                 report_fault("state.RankState.take")
         self.calls.add_to_totals()
+
+    def _burst(self, burst: Burst) -> None:
+        self.timeline.add_burst(burst)
+        self.calls.add_burst(burst)
+        for issued in burst.issued if burst.thread is self.position.thread else ():
+            self.trail.issued(burst.name, issued.request.origin, issued.request.detail)
+        self._note_progress(burst.thread, burst.start)
+        self._note_progress(burst.thread, burst.end)
 
     def _note_progress(self, thread: Thread, time: float) -> None:
         if self.idle_since is not None and thread is self.position.thread:

@@ -100,21 +100,22 @@ class Communication:
         steps = self._here()
         if not self._recorder.awake:
             self._recorder.wake()
-        sequence = sequences.next(request)
+        if request.name in names.TRANSFERS:
+            sequence = sequences.next(request)
+            if request.name == "recv":
+                steps.receives()
+        else:
+            sequence = sequences.collectives = sequences.collectives + 1
         if sequences.is_shared and steps.open.start is not None:
             steps.open.communicated = True
-        if request.name == "recv":
-            steps.receives()
         parent = None if steps.state is _DECLARED else users_span()
         group, thread = sequences.group, steps.thread
-        if not request.on_device:
-            time = steps.mark() if blocking else self._now()
-        elif steps.drives:
+        if request.on_device and steps.drives:
             if device is not None:
                 self._device.use(device)
             return self._arrive_on_device(request, group, sequence, thread, blocking, parent)
-        else:
-            time = self._now()
+        is_marked = blocking and self._device.index is not None and not request.on_device
+        time = steps.mark() if is_marked else self._now()
         issued = Issued(request, group, sequence, time, thread, blocking, parent)
         self._add(issued)
         return issued

@@ -13,11 +13,12 @@ from torch_otel.process.calls.groups import Layout
 from torch_otel.process.metrics.call_totals import Tally
 from torch_otel.process.metrics.series import Totals
 from torch_otel.process.steps.device_times import DeviceTimes
-from torch_otel.process.work import Collective, Work
+from torch_otel.process.work import Burst, Collective, Work, spelled_out
 
 _MOST_UNFINISHED = 20_000
 _MOST_UNREACHED = 65_536
 _MOST_AWAITABLE = 1024
+_MOST_RECENT = 256
 _LEAST_EXPOSED_S = 0.0001
 
 
@@ -38,7 +39,6 @@ class Calls:
         self.layout = Layout()
         self.unfinished: dict[int, Collective] = {}
         """By the address of its `Issued` record, which it keeps alive."""
-        self.recent: deque[Collective] = deque(maxlen=256)
         self.unreached: deque[Collective] = deque()
         """Device calls that the compute stream has not got to, oldest first."""
         self.holding: deque[Work] = deque()
@@ -46,27 +46,37 @@ class Calls:
         self.failed_late: list[Collective] = []
         """Calls that failed after the untraced step that issued them."""
         self._totals, self._device = totals, device
+        self._recent: deque[Work] = deque(maxlen=_MOST_RECENT)
         self._tallies: dict[tuple[str, Group, str], Tally] = defaultdict(Tally)
         self._on_side_streams: deque[Collective] = deque(maxlen=_MOST_UNFINISHED)
         # A wait may name a call that has ended. Two generations bound how many we keep for that.
         self._awaitable: dict[int, Collective] = {}
         self._older: dict[int, Collective] = {}
 
+    @property
+    def recent(self) -> list[Collective]:
+        return [c for c in spelled_out(self._recent)[-_MOST_RECENT:] if isinstance(c, Collective)]
+
+    def add_burst(self, burst: Burst) -> None:
+        last = burst.issued[-1]
+        self._state_of(last.group).issued = last.sequence
+        self._recent.append(burst)
+        tally = self._tallies[burst.name, last.group, last.request.origin]
+        tally.calls += len(burst.issued)
+        tally.size += sum([issued.request.size for issued in burst.issued])
+        tally.durations += [end - start for start, end in burst.spans]
+
     def issue(self, record: Issued, *, marked: bool) -> Collective:
         """`marked` says that it is on a device, whose progress past it will become known."""
         key, unfinished = id(record), self.unfinished
         call = unfinished[key] = Collective.of(record)
         group, request = call.group, call.request
-        state = self.groups.get(group.name)
-        if state is None or state.group is not group:
-            state = self.groups.setdefault(group.name, GroupState(group))
-            state.group = group
-            self.layout.note(group)
+        state = self._state_of(group)
         if call.name in names.TRANSFERS:
             state.has_transfers = True
         else:
             state.issued = call.sequence
-        self.recent.append(call)
+        self._recent.append(call)
         tally = self._tallies[call.name, group, request.origin]
         tally.calls += 1
         tally.size += request.size
@@ -150,6 +160,14 @@ class Calls:
         while waiting and (end := device.take_side_mark(waiting[0].end)) is not None:
             call = waiting.popleft()
             self._time(call, device.take_side_mark(call.start), end)
+
+    def _state_of(self, group: Group) -> GroupState:
+        state = self.groups.get(group.name)
+        if state is None or state.group is not group:
+            state = self.groups.setdefault(group.name, GroupState(group))
+            state.group = group
+            self.layout.note(group)
+        return state
 
     def _fail(self, call: Collective, failure: Failure) -> None:
         call.failure = failure

@@ -18,7 +18,7 @@ from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.measuring import Figures
 from torch_otel.process.steps.step_rows import StepRows
 from torch_otel.process.steps.timeline import ClosedStep
-from torch_otel.process.work import Collective, Work
+from torch_otel.process.work import Collective, Work, spelled_out
 
 SETUP_S = 60.0
 _LATE_S = 60.0
@@ -64,6 +64,7 @@ class Traces:
         slow = sampling.traces_as_slow(number, figures.duration, traced=scheduled or forced)
         if not (scheduled or forced or slow):
             return None
+        step.work = spelled_out(step.work)
         common = self._common(number, step.first.global_offset)
         details = attributes.of_step(step, figures)
         trace_id = self._ids(names.STEP, number)[0]

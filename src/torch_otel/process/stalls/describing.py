@@ -58,7 +58,7 @@ def describe(state: RankState, recorder: Recorder, now: float, since: float) -> 
         state.calls.groups.values(), key=lambda g: (g.group.name not in involved, -g.issued)
     )
     unreached = set(stream.unreached if stream else ())
-    recent = list(state.calls.recent)[-_MOST_LISTED:]
+    recent = state.calls.recent[-_MOST_LISTED:]
     details: Attributes = {
         names.STALL_DURATION: now - since,
         names.STALL_GROUPS: [_group(each, waiting, stream) for each in groups[:_MOST_LISTED]],

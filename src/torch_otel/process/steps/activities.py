@@ -9,7 +9,7 @@ from itertools import pairwise
 from torch_otel.model import names
 from torch_otel.model.records import Thread
 from torch_otel.process.steps.intervals import Cover, packed, union
-from torch_otel.process.work import Collective, Span, Work
+from torch_otel.process.work import Burst, Collective, Span, Work
 
 PRECEDENCE = (
     "paused",
@@ -52,10 +52,14 @@ class Ledger:
         self.compacted = False
 
     def add(self, pieces: Iterable[Work], thread: Thread | None) -> list[Collective]:
-        """Takes the finished work of this thread, and returns all its calls."""
+        """Takes the finished work of this thread, and returns its calls, and each burst's last."""
         calls, waits, in_flight = [], self.activities["waiting"], self.in_flight
         for work in pieces:
-            if type(work) is not Collective:
+            if type(work) is Burst:
+                if work.thread is thread:
+                    waits += work.spans
+                    calls.append(Collective.of(work.issued[-1]))
+            elif type(work) is not Collective:
                 if work.end and (work.thread is thread or work.kind == "gc"):  # which stops all
                     self._add_other(work)
             elif work.thread is thread:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from torch_otel.capture import guard
 from torch_otel.model.records import Amendment, StepEnded, Thread
 from torch_otel.process.steps.activities import Ledger
-from torch_otel.process.work import SHOWN_ANYWHERE, Work
+from torch_otel.process.work import SHOWN_ANYWHERE, Burst, Work, spelled_out
 
 HOLD_S = 2.0
 """How long finished work waits for what may still belong with it."""
@@ -63,16 +63,28 @@ class Timeline:
         """What threads that don't train have added to the step under way."""
         self._hold, self._any_taken = HOLD_S, False
         self._last_duration = 0.0
+        self._in_bursts = 0
+
+    def add_burst(self, burst: Burst) -> None:
+        self.open.append(burst)
+        self._in_bursts += len(burst.issued)
+
+    def spell_out(self) -> None:
+        """Before `open` is cut at any time but a step's end, or shown."""
+        if self._in_bursts:
+            self.open, self._in_bursts = spelled_out(self.open), 0
 
     def add_step(self, record: StepEnded) -> None:
         self.last = record
         if record.extends:
+            self.spell_out()
             self._extend(record)
             return
-        start, during = record.start, self.open
+        start, during, self._in_bursts = record.start, self.open, 0
         if before := [work for work in during if work.start < start]:
-            during = [work for work in during if work.start >= start]
-            self._put_outside(before, record.thread)
+            before = spelled_out(before)
+            during = [work for work in (*before, *during) if work.start >= start]
+            self._put_outside([work for work in before if work.start < start], record.thread)
         step = ClosedStep(record, during, self._ledger, self._shed)
         self.held.append(step)
         self.open, self._ledger, self._shed = [], Ledger(), 0
@@ -96,6 +108,7 @@ class Timeline:
         """What other threads did meanwhile may belong to the step of the one that takes over."""
         others: list[Work] = []
         for step in self.held:
+            step.work = spelled_out(step.work)
             own = [work for work in step.work if work.thread is step.thread]
             self.outside += [work for work in own if work.kind in SHOWN_ANYWHERE]
             others += [work for work in step.work if work.thread is not step.thread]
@@ -125,7 +138,10 @@ class Timeline:
         if step_start is None:
             # Nothing shows a step yet, but a plain model's forward pass would look just like this.
             step_start = now if everything else now - max(self._hold, 2 * self._last_duration)
+        if len(self.open) + self._in_bursts > _MOST_OPEN:
+            self.spell_out()
         if self.open and self.open[0].start < step_start:
+            self.spell_out()
             leaving = [work for work in self.open if work.start < step_start and work.end]
             self.open = [work for work in self.open if work.start >= step_start or not work.end]
             self._put_outside(leaving, thread)

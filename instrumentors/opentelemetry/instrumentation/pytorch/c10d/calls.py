@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,50 +11,16 @@ from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
 from opentelemetry.instrumentation.pytorch.c10d.futures import BucketWaits
 from opentelemetry.instrumentation.pytorch.c10d.gradients import GradientWaits
 from opentelemetry.instrumentation.pytorch.c10d.groups import Known
+from opentelemetry.instrumentation.pytorch.c10d.kinds import Kind
 from opentelemetry.instrumentation.pytorch.c10d.waits import Caller, Launch, Waits
 
 from torch_otel.model.records import Request
 from torch_otel.probe import Probe
 
-_Work = torch.distributed.Work
 # Past any property of a subclass's own.
 _nbytes, _dtype, _is_cpu = (
     getattr(torch.Tensor, name).__get__ for name in ("nbytes", "dtype", "is_cpu")
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Kind:
-    """What a family of operators has in common."""
-
-    name: str
-    side: str | None
-    """The tensors that give the size: `inputs`, `outputs`, or the `larger` of the two."""
-    per_rank: bool = False
-    """They are one rank's share: only the root has the whole."""
-    has_peer: bool = False
-
-
-KINDS = {
-    "allreduce": Kind("all_reduce", "inputs"),
-    "allgather": Kind("all_gather", "outputs"),
-    "reduce_scatter": Kind("reduce_scatter", "inputs"),
-    "alltoall": Kind("all_to_all", "larger"),
-    "broadcast": Kind("broadcast", "inputs", has_peer=True),
-    "reduce": Kind("reduce", "inputs", has_peer=True),
-    "gather": Kind("gather", "inputs", per_rank=True, has_peer=True),
-    "scatter": Kind("scatter", "outputs", per_rank=True, has_peer=True),
-    "barrier": Kind("barrier", None),
-    "monitored_barrier": Kind("barrier", None),
-    "send": Kind("send", "inputs", has_peer=True),
-    "recv": Kind("recv", "outputs", has_peer=True),
-}
-
-
-def kind_of(name: str) -> Kind | None:
-    """Of an operator or hook name. Their variants, such as `_allgather_base_`, vary by version."""
-    name = name.lower().strip("_")
-    return next((kind for stem, kind in KINDS.items() if f"{name}_".startswith(f"{stem}_")), None)
 
 
 class Tracker:
@@ -106,8 +71,8 @@ class Tracker:
         elif kind.side == "larger":
             size = max(size, _size(outputs))
         origin, detail, waited_for_unseen = origins.of(name, dtype)
-        is_member = peer >= 0 and peer < len(sequences.group.ranks)
-        global_peer = sequences.group.ranks[peer] if is_member else None
+        members = sequences.group.ranks
+        global_peer = members[peer] if peer >= 0 and peer < len(members) else None
         request = Request(name, size, dtype, global_peer, origin, detail, sparse, on_device)
         if not on_device:
             blocking = synchronous or waited_for_unseen
@@ -132,9 +97,6 @@ class Tracker:
         issued, has_future = launch.issued, False
         if launch.on_device:
             self._launched_on_device(launch)
-        elif returned_to is not None and launch.synchronous and type(work) is _Work:
-            self.waits.end_at_its_wait(issued, returned_to, work)
-            return
         elif work is None:
             self._probe.communication.completed(issued)
         else:

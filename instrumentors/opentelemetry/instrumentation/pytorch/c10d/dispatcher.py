@@ -6,8 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 from opentelemetry.instrumentation.pytorch.c10d import kernels
-from opentelemetry.instrumentation.pytorch.c10d.calls import Kind, Tracker, kind_of
+from opentelemetry.instrumentation.pytorch.c10d.calls import Tracker
 from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
+from opentelemetry.instrumentation.pytorch.c10d.kinds import Kind, kind_of
 from opentelemetry.instrumentation.pytorch.c10d.waits import Launch
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from torch._C import DisableTorchFunction

@@ -8,8 +8,9 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from opentelemetry.instrumentation.pytorch.c10d.calls import Tracker, kind_of
+from opentelemetry.instrumentation.pytorch.c10d.calls import Tracker
 from opentelemetry.instrumentation.pytorch.c10d.groups import Groups, Known
+from opentelemetry.instrumentation.pytorch.c10d.kinds import kind_of
 from opentelemetry.instrumentation.pytorch.c10d.waits import Launch
 from opentelemetry.instrumentation.pytorch.dynamo import skip_frame
 from torch._C import DisableTorchFunction
@@ -47,7 +48,9 @@ def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
         @guarded
         def before(args: Any) -> None:
             nonlocal known
-            kind = kinds[args.name]
+            caller = local.caller
+            from_python, caller.group = caller.group is not None, None
+            kind = caller.kind if from_python else kinds[args.name]  # which takes 1.5 µs to read
             if kind is None or not patches.active:
                 return
             if known is None:  # not at creation, when torch doesn't have its ranks yet
@@ -57,8 +60,6 @@ def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
             inputs = args.input_tensors if kind.side != "outputs" else ()
             outputs = args.output_tensors if kind.name != "all_reduce" else ()
             peer = args.root if kind.has_peer else -1
-            caller = local.caller
-            from_python, caller.group = caller.group is not None, None
             with DisableTorchFunction():  # or reading a size would run the job's overrides
                 launch = tracker.issue(
                     known, kind, inputs, outputs, peer, not args.async_op, from_python

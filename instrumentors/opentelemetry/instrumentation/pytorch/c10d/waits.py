@@ -5,15 +5,16 @@ Holding a `Work` would keep its tensors alive, so a call is tied to it weakly, a
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from msgspec import Struct
 from opentelemetry.instrumentation.pytorch.c10d import kernels
+from opentelemetry.instrumentation.pytorch.c10d.kinds import Kind, kind_of
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 
 from torch_otel.model.records import Issued
@@ -24,20 +25,6 @@ if TYPE_CHECKING:
 
 _MOST_EXPECTED = 1024
 _MOST_OUTPUTS = 64
-_METHOD_STEMS = (
-    "allreduce",
-    "allgather",
-    "all_gather",
-    "alltoall",
-    "all_to_all",
-    "barrier",
-    "broadcast",
-    "gather",
-    "recv",
-    "reduce",
-    "scatter",
-    "send",
-)
 
 
 class Launch(Struct, gc=False):
@@ -52,18 +39,21 @@ class Launch(Struct, gc=False):
     future_is_a_wait: bool
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(Struct):
     """What one thread is in the middle of."""
 
     group: Any = None
     """The group whose Python method is running, until a tap sees the call that it makes."""
+    kind: Kind | None = None
+    """That method's."""
     launch: Launch | None = None
     """That call. The method will return its `Work`, which is dear to get any other way."""
     timed_work: weakref.ref[Any] | None = None
     """A synchronous call's `Work`. The call's own record covers the wait for it."""
     unended: Issued | None = None
-    """That call, if only the wait will end it."""
+    """That call, if only the wait will end it. That spares us a callback on the backend's thread."""
+    on_drop: Callable[[object], object] | None = None
+    """Ends it, if the job drops the `Work` and never waits."""
     batch: list[Launch] | None = None
     """The device calls of a coalescing block, which share the `Work` that ends it."""
 
@@ -105,13 +95,6 @@ class Waits:
             caller.timed_work = weakref.ref(returned)
         else:
             self.claim(returned, [launch], has_future)
-
-    def end_at_its_wait(self, issued: Issued, caller: Caller, work: Any) -> None:
-        """Torch waits for a synchronous call at once, which spares us a callback on the backend's thread."""
-        if caller.unended is not None:
-            self.end_unended(caller)
-        caller.unended = issued
-        caller.timed_work = weakref.ref(work, lambda dropped: self.end_unended(caller))
 
     @guarded
     def end_unended(self, caller: Caller, error: BaseException | None = None) -> None:
@@ -208,10 +191,15 @@ def install(
     """The last two get the outcome of each call that a group's Python method makes."""
     local = waits.local
 
-    def watch_method(original: Function) -> Function:
+    # A few of torch's own subclasses bind `wait` again.
+    base = torch.distributed.Work
+    native = (each for each in base.__subclasses__() if each.__module__.startswith("torch._C"))
+    work_types = (base, *(each for each in native if "wait" in vars(each)))
+
+    def watch_method(kind: Kind, original: Function) -> Function:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             caller = local.caller
-            outer, caller.group, caller.launch = caller.launch, self, None
+            outer, caller.group, caller.kind, caller.launch = caller.launch, self, kind, None
             try:
                 work = original(self, *args, **kwargs)
             except BaseException as error:
@@ -220,7 +208,15 @@ def install(
                 raise
             finally:
                 launch, caller.group, caller.launch = caller.launch, None, outer
-            if launch is not None:
+            if launch is None:
+                pass
+            elif launch.synchronous and not launch.on_device and type(work) in work_types:
+                if caller.unended is not None:
+                    waits.end_unended(caller)
+                if caller.on_drop is None:
+                    caller.on_drop = lambda dropped: waits.end_unended(caller)
+                caller.unended, caller.timed_work = launch.issued, weakref.ref(work, caller.on_drop)
+            else:
                 returned(launch, work, caller)
             return work
 
@@ -243,11 +239,12 @@ def install(
 
         return _named(wait, original)
 
-    group_type, work_type = torch.distributed.ProcessGroup, torch.distributed.Work
+    group_type = torch.distributed.ProcessGroup
     for name in list(vars(group_type)):
-        if name.lstrip("_").startswith(_METHOD_STEMS):
-            probe.patches.wrap(group_type, name, watch_method)
-    probe.patches.wrap(work_type, "wait", watch_wait)
+        if (kind := kind_of(name)) and name != "monitored_barrier":
+            probe.patches.wrap(group_type, name, functools.partial(watch_method, kind))
+    for work_type in work_types:
+        probe.patches.wrap(work_type, "wait", watch_wait)
     probe.observe(group_type, "_start_coalescing", waits.start_coalescing)  # torch 2.8 to 2.16
     probe.observe(group_type, "_end_coalescing", waits.end_coalescing)
 
