@@ -23,10 +23,12 @@ from torch_otel.lifecycle import session
 from torch_otel.lifecycle.starting import attach, finish_child, start, stop
 
 if TYPE_CHECKING:
-    from torch_otel.capture.hooks.communication import Communication, Sequences
-    from torch_otel.capture.hooks.graphs import Graph, Graphs
+    from torch_otel.capture.hooks.captured import Graph
+    from torch_otel.capture.hooks.communication import Communication
+    from torch_otel.capture.hooks.graphs import Graphs
     from torch_otel.capture.hooks.loop import DeclaredStep, Loop
     from torch_otel.capture.hooks.operations import Operation
+    from torch_otel.capture.hooks.sequences import Sequences
     from torch_otel.capture.steps.batches import LoaderPass
     from torch_otel.lifecycle.rank import Process
     from torch_otel.model.names import Metric

@@ -4,6 +4,7 @@ Each scenario is a run of its own that is named after it, and tells what the sim
 """
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -265,8 +266,8 @@ def small_pool():
     device_clock.MOST_EVENTS = most
 
 
-def capture(work):
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+def capture(work, **options):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph(**options)
     with torch.cuda.graph(graph, stream=stream):
         work()
     return graph
@@ -294,6 +295,57 @@ def graph_on_one_rank():
     graph = capture(lambda: whole_step(learner, tensor)) if rank else None
     for _ in range(STEPS):
         graph.replay() if graph else whole_step(learner, tensor)
+
+
+def late_in_a_graph(communicate, **options):
+    communicate()
+    learner = Learner()
+    graph = capture(lambda: (learner.passes(), compute(LATE * rank), communicate()), **options)
+    for _ in DataLoader(torch.ones(2 * STEPS)):
+        graph.replay()
+        learner.optimizer.step()
+    torch.cuda.synchronize()
+    return graph
+
+
+@scenario()
+def graph_synchronous():
+    tensor = ones()
+    graph = late_in_a_graph(lambda: dist.all_reduce(tensor))
+    torch_otel.uninstrument()
+    gc.collect()
+    graph.replay()  # with our events gone
+
+
+@scenario()
+def graph_work_wait():
+    tensor = ones()
+    late_in_a_graph(lambda: dist.all_reduce(tensor, async_op=True).wait())
+
+
+@scenario()
+def graph_wait_tensor():
+    tensor = ones()
+    late_in_a_graph(lambda: functional.all_reduce(tensor, "sum", dist.group.WORLD).wait())
+
+
+@scenario()
+def graph_side_stream():
+    tensor, side = ones(), torch.cuda.Stream()
+
+    def communicate():
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            dist.all_reduce(tensor)
+        torch.cuda.current_stream().wait_stream(side)
+
+    late_in_a_graph(communicate)
+
+
+@scenario()
+def graph_that_the_job_keeps():
+    tensor = ones()
+    late_in_a_graph(lambda: dist.all_reduce(tensor), keep_graph=True)
 
 
 @scenario()

@@ -28,7 +28,10 @@ static Clock::time_point host_time(Clock::time_point waited_until = {}) {
   return time = has_instant_host() ? std::max(time, waited_until) : Clock::now();
 }
 
-struct CUgraph_st { std::vector<Task> tasks; bool broken = false; cudaStreamCaptureMode mode; unsigned long long id; };
+// A node runs a task, records an event of the job's, or is one end of an edge between two of the graph's streams.
+struct CUgraphNode_st { CUstream_st* stream; Task task; cudaEvent_t event = nullptr; int signals = 0, awaits = 0; };
+struct CUgraph_st { std::deque<CUgraphNode_st> nodes; CUstream_st* origin; cudaStreamCaptureMode mode; unsigned long long id; bool broken = false, destroyed = false; };
+struct CUgraphExec_st { CUgraph_st* graph; std::map<cudaGraphNode_t, cudaEvent_t> events; };
 
 struct CUstream_st {
   std::mutex mutex;
@@ -89,7 +92,7 @@ class Recording {
   }
 };
 
-struct CUevent_st { std::shared_ptr<Recording> recording; CUgraph_st* capture = nullptr; bool timed = false; };
+struct CUevent_st { std::shared_ptr<Recording> recording; CUgraph_st* capture = nullptr; bool timed = false; int edge = 0; };
 struct Allocation { size_t size; cudaMemoryType type; int device; };
 using Allocations = std::map<const char*, Allocation>;
 
@@ -118,7 +121,7 @@ static CUstream_st* resolve(cudaStream_t stream) {
 void enqueue(cudaStream_t stream, Task task) {
   LOCKED;
   stream = resolve(stream);
-  if (stream->capture) stream->capture->tasks.push_back(std::move(task));
+  if (stream->capture) stream->capture->nodes.push_back({stream, std::move(task)});
   else stream->push(std::move(task));
 }
 
@@ -257,7 +260,11 @@ API cudaError_t cudaEventCreate(cudaEvent_t* e) { return cudaEventCreateWithFlag
 API cudaError_t cudaEventDestroy(cudaEvent_t e) { delete e; return cudaSuccess; }
 void record_event(cudaEvent_t e, cudaStream_t stream) {
   LOCKED;
-  if ((e->capture = resolve(stream)->capture)) return;
+  if ((e->capture = resolve(stream)->capture)) {
+    e->edge = e->capture->nodes.size() + 1;
+    e->capture->nodes.push_back({.stream = resolve(stream), .signals = e->edge});
+    return;
+  }
   e->recording = std::make_shared<Recording>();
   enqueue(stream, [recording = e->recording] { recording->reach(); });
 }
@@ -268,10 +275,18 @@ API cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t stream) {
   record_event(e, stream);
   return cudaSuccess;
 }
-API cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t stream, unsigned) { return cudaEventRecord(e, stream); }
+API cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t stream, unsigned flags) {
+  LOCKED;
+  if (flags != cudaEventRecordExternal) return cudaEventRecord(e, stream);
+  if (!resolve(stream)->capture) return cudaErrorIllegalState;
+  resolve(stream)->capture->nodes.push_back({.stream = resolve(stream), .event = e});
+  return cudaSuccess;
+}
 API cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t e, unsigned) {
   LOCKED;
-  if (e->capture) resolve(stream)->capture = e->capture == capturing ? capturing : nullptr;
+  if (e->capture) {
+    if (e->capture == capturing) (resolve(stream)->capture = capturing)->nodes.push_back({.stream = resolve(stream), .awaits = e->edge});
+  }
   else if (e->recording) enqueue(stream, [recording = e->recording] { wait_until(recording->wait()); });
   return cudaSuccess;
 }
@@ -302,12 +317,12 @@ API cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t e
   return cudaSuccess;
 }
 
-// Graphs: a replay runs what was captured in one line, with no overlap
+// Graphs: a replay runs each node on the stream that it was captured on, and the origin's on the launching stream
 API cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { std::swap(*mode, thread_mode); return cudaSuccess; }
 API cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   LOCKED;
   static unsigned long long ids;
-  resolve(stream)->capture = capturing = new CUgraph_st{{}, false, mode, ++ids};
+  resolve(stream)->capture = capturing = new CUgraph_st{{}, resolve(stream), mode, ++ids};
   return cudaSuccess;
 }
 API cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
@@ -327,10 +342,38 @@ API cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureS
   return cudaSuccess;
 }
 API cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) { return cudaStreamGetCaptureInfo(stream, status); }
-API cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) { *count = graph->tasks.size(); return cudaSuccess; }
-API cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* exec, cudaGraph_t graph, unsigned long long) { *exec = (cudaGraphExec_t)graph; return cudaSuccess; }
-API cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t stream) {
-  for (auto& task : ((cudaGraph_t)exec)->tasks) enqueue(stream, task);
+API cudaError_t cudaGraphDestroy(cudaGraph_t graph) { graph->destroyed = true; return cudaSuccess; }
+API cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
+  if (graph->destroyed) return cudaErrorInvalidValue;
+  for (size_t i = 0; nodes && i < *count; i++) nodes[i] = &graph->nodes[i];
+  *count = graph->nodes.size();
+  return cudaSuccess;
+}
+API cudaError_t cudaGraphNodeGetType(cudaGraphNode_t node, cudaGraphNodeType* type) {
+  *type = node->event ? cudaGraphNodeTypeEventRecord : node->task ? cudaGraphNodeTypeKernel : cudaGraphNodeTypeEmpty;
+  return cudaSuccess;
+}
+API cudaError_t cudaGraphEventRecordNodeGetEvent(cudaGraphNode_t node, cudaEvent_t* e) { *e = node->event; return cudaSuccess; }
+API cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* exec, cudaGraph_t graph, unsigned long long) {
+  *exec = new CUgraphExec_st{graph};
+  for (auto& node : graph->nodes) if (node.event) (*exec)->events[&node] = node.event;
+  return cudaSuccess;
+}
+API cudaError_t cudaGraphExecEventRecordNodeSetEvent(cudaGraphExec_t exec, cudaGraphNode_t node, cudaEvent_t e) {
+  if (exec->graph->destroyed || !exec->events.contains(node) || !e) return cudaErrorInvalidValue;
+  exec->events[node] = e;
+  return cudaSuccess;
+}
+API cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t launching) {
+  LOCKED;
+  std::map<int, std::shared_ptr<Recording>> edges;
+  for (auto& node : exec->graph->nodes) {
+    cudaStream_t stream = node.stream == exec->graph->origin ? launching : node.stream;
+    if (node.event) record_event(exec->events[&node], stream);
+    else if (node.signals) enqueue(stream, [edge = edges[node.signals] = std::make_shared<Recording>()] { edge->reach(); });
+    else if (node.awaits) enqueue(stream, [edge = edges[node.awaits]] { wait_until(edge->wait()); });
+    else enqueue(stream, node.task);
+  }
   return cudaSuccess;
 }
 

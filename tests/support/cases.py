@@ -368,5 +368,6 @@ def gpu_scenarios(job, backend, how, *chosen, **settings):
 
 JUDGED = "slow_loader", "timing_off", "stalled_stream"
 JUDGED += "graph_of_a_step", "graph_on_one_rank", "graph_of_compute"
+JUDGED += "graph_synchronous", "graph_side_stream", "graph_that_the_job_keeps"
 for backend in BACKENDS:
     add(f"{backend}_scenarios", gpu_scenarios, backend, "instrumented", *JUDGED)

@@ -179,6 +179,20 @@ def test_a_rank_that_replays_matches_one_that_does_not(scenarios):
         ]
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cuda.CUDAGraph, "capture_end_post"), reason="needs torch 2.14"
+)
+@pytest.mark.parametrize("kind", ["synchronous", "work_wait", "wait_tensor", "side_stream"])
+def test_each_kind_of_wait_is_measured_inside_a_graph(scenarios, timed, kind):
+    assert_rank_0_waits(scenarios, f"graph_{kind}")
+    assert len(scenarios.read(f"graph_{kind}").column("graph")) == 2 * STEPS
+
+
+def test_a_graph_whose_template_the_job_keeps_gets_no_node_of_ours(scenarios):
+    steps = scenarios.read("graph_that_the_job_keeps").step_values("step.unmeasured")
+    assert steps == ["cuda_graph"] * 2 * STEPS
+
+
 def test_a_graph_that_holds_no_collective_is_a_ranks_own_time(scenarios, timed):
     telemetry = scenarios.read("graph_of_compute")
     own = [median(telemetry.column("graph", rank)) for rank in (0, 1)]

@@ -76,7 +76,7 @@ def test_the_time_that_a_device_idles_for_the_host_is_shown(scenario):
     assert scenario("slow_loader")["ranks"][0]["device_idle"] > LATE * STRETCH / 2
 
 
-@pytest.mark.parametrize("name", ["timing_off", "graph_of_a_step", "graph_on_one_rank"])
+@pytest.mark.parametrize("name", ["timing_off", "graph_that_the_job_keeps"])
 def test_where_waiting_cannot_be_told_from_work_there_is_no_all_clear(scenario, name):
     summary = scenario(name)
     assert summary["findings"] == []
@@ -84,12 +84,20 @@ def test_where_waiting_cannot_be_told_from_work_there_is_no_all_clear(scenario, 
     assert ("CUDA graph" in summary["verdict"]) == ("graph" in name)
 
 
-def test_a_straggler_is_found_when_its_graph_holds_no_collective(scenario):
+@pytest.mark.parametrize("name", ["graph_of_a_step", "graph_on_one_rank"])
+def test_healthy_ranks_that_replay_their_collectives_are_cleared(scenario, name):
+    summary = scenario(name)
+    assert summary["findings"] == []
+    assert "can't be ruled out" not in summary["verdict"]
+
+
+@pytest.mark.parametrize("name", ["graph_of_compute", "graph_synchronous", "graph_side_stream"])
+def test_a_straggler_is_found_whether_or_not_its_graph_holds_the_collective(scenario, name):
     if not gpu.has_a_device_each():
         pytest.skip("two ranks take turns on one GPU")
-    (finding,) = scenario("graph_of_compute")["findings"]
+    (finding,) = scenario(name)["findings"]
     assert (finding["ranks"], finding["cause"]) == ([1], "graph")
-    assert finding["seconds_per_step"] == pytest.approx(LATE, rel=0.25)
+    assert finding["seconds_per_step"] == pytest.approx(LATE, rel=0.15)
 
 
 def test_a_stream_that_stalled_and_went_on_is_not_hung(scenario):

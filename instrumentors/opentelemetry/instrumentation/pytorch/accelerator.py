@@ -92,6 +92,10 @@ class Accelerator:
     def record(self, event: Any, index: int, stream: int) -> None:
         event.record(self._streams.get((index, stream)) or self._stream(index, stream))
 
+    def make(self, event: Any, index: int, stream: int) -> None:
+        if not event.cuda_event:
+            self.record(event, index, stream)
+
     def memory(self, index: int) -> Memory:
         statistics = self._module.memory_stats_as_nested_dict(index)
         allocated, reserved = (

@@ -7,12 +7,14 @@ its lock. Every Python thread would freeze with it, our watchdog too. A ctypes c
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_float, c_int, c_void_p
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_void_p
 from typing import Any
 
 import torch
 
 _NOT_READY = 600
+_EVENT_RECORD_NODE = 7
 
 
 class CudaRuntime:
@@ -31,6 +33,7 @@ class CudaRuntime:
         self._query_event = function("EventQuery", c_void_p)
         self._query_stream = function("StreamQuery", c_void_p)
         self._elapsed_time = function("EventElapsedTime", POINTER(c_float), c_void_p, c_void_p)
+        self._function = function
         self._set_device = function("SetDevice", c_int)
         self._clear_error = function("GetLastError")
         self._describe = function("GetErrorString", c_int, result=c_char_p)
@@ -48,6 +51,27 @@ class CudaRuntime:
 
     def set_device(self, index: int) -> None:
         self._check(self._set_device(index))
+
+    def event_nodes(self, graph: int) -> dict[Any, Any]:
+        """A graph's nodes that record an event, by that event."""
+        nodes_of = self._function("GraphGetNodes", c_void_p, POINTER(c_void_p), POINTER(c_size_t))
+        type_of = self._function("GraphNodeGetType", c_void_p, POINTER(c_int))
+        event_of = self._function("GraphEventRecordNodeGetEvent", c_void_p, POINTER(c_void_p))
+        count, kind, event, found = c_size_t(), c_int(), c_void_p(), {}
+        self._check(nodes_of(graph, None, count))
+        self._check(nodes_of(graph, nodes := (c_void_p * count.value)(), count))
+        for node in nodes:
+            self._check(type_of(node, kind))
+            if kind.value == _EVENT_RECORD_NODE:
+                self._check(event_of(node, event))
+                found[event.value] = node
+        return found
+
+    def set_events(self, executable: int, nodes: Sequence[int], events: Sequence[Any]) -> None:
+        """For its future launches. Those that are queued keep theirs."""
+        set_event = self._function("GraphExecEventRecordNodeSetEvent", c_void_p, c_void_p, c_void_p)
+        for node, event in zip(nodes, events, strict=True):
+            self._check(set_event(executable, node, event.cuda_event))
 
     def _is_done(self, status: int) -> bool:
         if status == _NOT_READY:

@@ -56,6 +56,9 @@ class Device(Protocol):
     def seconds_between(self, earlier: Event, later: Event) -> float: ...
 
     def record(self, event: Event, index: int, stream: int) -> None: ...
+    def make(self, event: Event, index: int, stream: int) -> None:
+        """Has the driver create it, if it has never been recorded."""
+
     def memory(self, index: int) -> Memory: ...
 
 
@@ -141,6 +144,27 @@ class DeviceClock:
     def mark_side(self, stream: int) -> float | None:
         """The time now, if it could be marked on a stream other than the compute stream."""
         return self._mark(stream, self._side_pending) if self._enabled else None
+
+    def reserve(self, count: int) -> list[tuple[float, Event]] | None:
+        """Marks that a graph, which is about to be replayed on the compute stream, will record."""
+        device, index = self.device, self.index
+        if device is None or index is None or self.current_stream() != self.compute_stream:
+            return None
+        marks = []
+        with self._recording:
+            while not self.in_capture() and (event := self._take_event(device)) is not None:
+                device.make(event, index, self.compute_stream)
+                marks.append((self._now(), event))
+                if len(marks) == count:
+                    return marks
+            self._free += [event for _, event in marks]
+        return None
+
+    def launched(self, marks: list[tuple[float, Event]]) -> None:
+        """Only now would a query of their events be about this replay."""
+        with self._recording:
+            self._pending.extend(marks)
+        self._unread += len(marks)
 
     @guarded
     def read(self) -> None:

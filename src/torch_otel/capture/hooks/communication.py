@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opentelemetry.trace import SpanContext
 
+from torch_otel.capture.hooks.captured import Graph
+from torch_otel.capture.hooks.sequences import Sequences
 from torch_otel.capture.recorder import Recorder, users_span
 from torch_otel.capture.steps.machine import State
 from torch_otel.capture.steps.threads import Threads
@@ -29,32 +31,9 @@ from torch_otel.model.records import (
 )
 
 _MOST_UNAWAITED = 64
+_CAPTURED = -1
+"""The number of a call, and the time of a wait, that only goes into a graph."""
 _DECLARED = State.DECLARED  # looking up an enum's member is slow
-
-
-class Sequences:
-    """Numbers one group's calls as every member does. Transfers count apart, by direction and peer.
-
-    The backend requires that threads take turns on a group, so this needs no lock.
-    """
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self.is_shared = len(group.ranks) > 1
-        self.collectives = 0
-        self._transfers: dict[tuple[str, int], int] = {}
-
-    def next(self, request: Request) -> int:
-        if request.name in names.TRANSFERS:
-            return self.next_transfer(request.name, request.peer)
-        self.collectives += 1
-        return self.collectives
-
-    def next_transfer(self, direction: str, peer: int | None) -> int:
-        if peer is None:
-            return 0
-        number = self._transfers[direction, peer] = self._transfers.get((direction, peer), 0) + 1
-        return number
 
 
 class Communication:
@@ -72,6 +51,7 @@ class Communication:
         """By side stream and address: the calls that it is held up by, and that compute hasn't waited for."""
         self._side_starts: dict[int, int] = {}
         """The side stream of each call that was marked there and isn't launched yet."""
+        self.being_captured: Callable[[], Graph | None] = lambda: None
 
     def new_group(self, group: Group) -> Sequences:
         return Sequences(group)
@@ -120,6 +100,22 @@ class Communication:
         self._add(issued)
         return issued
 
+    def capture(
+        self, graph: Graph, request: Request, sequences: Sequences, *, blocking: bool
+    ) -> Issued:
+        """The call goes into a graph. It is followed only to mark the waits for it there."""
+        graph.calls.append((request, sequences))
+        stream, thread = self._device.current_stream(), self._here().thread
+        holds_compute = blocking and stream == graph.stream
+        issued = Issued(request, sequences.group, _CAPTURED, 0.0, thread, holds_compute)
+        if holds_compute:
+            graph.mark()
+        elif blocking and stream is not None:
+            self._carry(stream, [issued])
+        else:
+            graph.unawaited[id(issued)] = issued
+        return issued
+
     def replay(self, request: Request, sequences: Sequences) -> Issued:
         """A call that was captured in a graph runs again. No event can be put around it."""
         steps, now = self._here(), self._now()
@@ -131,6 +127,10 @@ class Communication:
 
     def launched_on_device(self, issued: Issued) -> None:
         """The backend has put the call on a stream."""
+        if issued.sequence == _CAPTURED:
+            if issued.blocking:
+                self._mark_in_graph()
+            return
         if (stream := self._side_starts.pop(id(issued), None)) is not None:
             time = self._device.mark_side(stream)
         else:
@@ -151,6 +151,8 @@ class Communication:
 
     def rejected(self, issued: Issued, sequences: Sequences, error: BaseException) -> None:
         """The call raised. If it never reached the backend, the next takes its number."""
+        if issued.sequence == _CAPTURED:
+            return
         self._side_starts.pop(id(issued), None)
         unsent = issued.request.name not in ("barrier", *names.TRANSFERS)
         if unsent and issued.sequence == sequences.collectives:
@@ -163,7 +165,9 @@ class Communication:
 
     def begin_wait(self, calls: Sequence[Issued] = ()) -> Began | None:
         """The job is about to wait for these calls, or for some that we can't name."""
-        if not self._recorder.awake or self._device.is_capturing_here():
+        if self._device.is_capturing_here():
+            return self._begin_wait_in_graph(self._device.current_stream(), calls)
+        if not self._recorder.awake:
             return None
         steps = self._here()
         if self._device.index is not None and steps.drives:
@@ -177,12 +181,17 @@ class Communication:
         return wait
 
     def end_wait(self, wait: Began | None, error: BaseException | None = None) -> None:
-        if wait is not None:
+        if wait is not None and wait.time == _CAPTURED:
+            self._mark_in_graph()
+        elif wait is not None:
             failure = None if error is None else Failure.of(error)
             self._add(Finished(wait, self._here().mark(), failure))
 
     def waited_unseen(self) -> None:
         """The compute stream waited where no mark could be put, so this step's own time is unknown."""
+        if graph := self.being_captured():
+            graph.marks = None
+            return
         now = self._now()
         self._add(Spent("unmeasured", "unmarked_wait", now, now, self._here().thread))
 
@@ -202,7 +211,9 @@ class Communication:
     def begin_stream_wait(self, stream: int | None, calls: Sequence[Issued]) -> Began | None:
         """`stream` is about to wait for these calls. None is the host, which holds up compute too."""
         steps = self._here()
-        if not steps.drives or self._device.is_capturing_here():
+        if self._device.is_capturing_here():
+            return self._begin_wait_in_graph(stream, calls)
+        if not steps.drives:
             return None
         if stream is not None and stream != self._device.compute_stream:
             self._carry(stream, calls)
@@ -212,6 +223,21 @@ class Communication:
         wait = Began("wait", "wait", steps.mark(), steps.thread, calls=calls)
         self._add(wait)
         return wait
+
+    def _begin_wait_in_graph(self, stream: int | None, calls: Sequence[Issued]) -> Began | None:
+        if stream is None or (graph := self.being_captured()) is None:
+            return None
+        fresh = [call for call in calls if graph.unawaited.pop(id(call), None) is not None]
+        if stream != graph.stream:
+            self._carry(stream, calls)
+        elif self._take_carried(calls) or fresh:
+            graph.mark()
+            return Began("wait", "wait", _CAPTURED, self._here().thread)
+        return None
+
+    def _mark_in_graph(self) -> None:
+        if graph := self.being_captured():
+            graph.mark()
 
     def _arrive_on_device(
         self,

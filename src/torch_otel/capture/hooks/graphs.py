@@ -2,31 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch_otel.capture.hooks.communication import Communication, Sequences
+from torch_otel.capture.device.clock import Event
+from torch_otel.capture.guard import guarded
+from torch_otel.capture.hooks.captured import Graph, Marks
+from torch_otel.capture.hooks.communication import Communication
 from torch_otel.capture.recorder import Recorder
-from torch_otel.capture.steps.embedded import Shape
 from torch_otel.capture.steps.threads import Threads
 from torch_otel.model import names
-from torch_otel.model.records import Began, Failure, Finished, Request
-
-
-@dataclass(eq=False)
-class Graph:
-    """What ran on the host while one graph was captured. It doesn't change afterwards."""
-
-    thread_id: int
-    device: int | None = None
-    calls: list[tuple[Request, Sequences]] = field(default_factory=list)
-    embeddings: list[tuple[Shape, Shape]] = field(default_factory=list)
-    trains: bool = False
-    """It holds a backward pass."""
-    optimizers: dict[Hashable, None] = field(default_factory=dict)
-    seen: bool = True
-    """False for a graph that was captured before we were instrumenting."""
+from torch_otel.model.records import Began, Failure, Finished, Spent
 
 
 class Replay(NamedTuple):
@@ -35,6 +20,8 @@ class Replay(NamedTuple):
     graph: Graph
     phase: Began | None
     record: Began
+    marks: list[tuple[float, Event]] | None
+    """Those around its waits, if it is timed."""
 
 
 class Graphs:
@@ -45,9 +32,16 @@ class Graphs:
         """The captures under way, on any thread."""
         self._recorder, self._device = recorder, recorder.device
         self._here, self._communication = threads.here, communication
+        communication.being_captured = self.being_captured
 
-    def begin_capture(self, device: int | None) -> Graph:
-        graph = Graph(self._here().thread.id, device)
+    def begin_capture(self, device: int | None, marks: Marks | None = None) -> Graph:
+        """`marks` is given where nodes of ours can go into the graph."""
+        steps = self._here()
+        if device is not None and steps.drives:
+            self._device.use(device)
+        is_timed = steps.drives and self._recorder.settings.device_timing_every
+        stream = self._device.current_stream()
+        graph = Graph(steps.thread.id, device, stream, marks=marks if is_timed else None)
         self._device.begin_capture()
         self.open.append(graph)
         return graph
@@ -55,6 +49,8 @@ class Graphs:
     def end_capture(self, graph: Graph) -> None:
         if graph in self.open:
             self.open.remove(graph)
+            if graph.unawaited or not graph.marks or len(graph.marks) % 2:
+                graph.marks, graph.unawaited = None, {}
             self._device.end_capture()
             self._here().interlude()
 
@@ -88,13 +84,32 @@ class Graphs:
         unseen = None if graph.seen else {names.STEP_UNMEASURED: "cuda_graph"}
         record = Began("replay", names.GRAPH_REPLAY, start, steps.thread, unseen, calls)
         self._recorder.add(record)
-        return Replay(graph, phase, record)
+        return Replay(graph, phase, record, self._aim(graph) if steps.drives else None)
 
     def end_replay(self, replay: Replay, error: BaseException | None) -> None:
         steps = self._here()
         failure = None if error is None else Failure.of(error)
-        self._recorder.add(Finished(replay.record, steps.mark(), failure))
+        add, marks, start = self._recorder.add, replay.marks, replay.record.time
+        if marks and replay.graph.marks:
+            replay.graph.marks.rest()
+        if marks and error is None:
+            self._device.launched(marks)
+            for (began, _), (ended, _) in zip(marks[::2], marks[1::2], strict=True):
+                add(Spent("wait", "wait", began, ended, steps.thread))
+        elif replay.graph.communicates:
+            add(Spent("unmeasured", "cuda_graph", start, start, steps.thread))
+        add(Finished(replay.record, steps.mark(), failure))
         for optimizer in replay.graph.optimizers:
             steps.leave_optimizer(1, optimizer)
         if replay.phase is not None:
             steps.leave(replay.phase, error)
+
+    @guarded
+    def _aim(self, graph: Graph) -> list[tuple[float, Event]] | None:
+        """The host may be many replays ahead of the device, so each needs events of its own."""
+        nodes, graph.marks = graph.marks, None  # so that a fault leaves the graph untimed
+        marks = self._device.reserve(len(nodes)) if nodes else None
+        if nodes and marks:
+            nodes.aim([event for _, event in marks])
+        graph.marks = nodes
+        return marks

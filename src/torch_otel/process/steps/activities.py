@@ -85,12 +85,9 @@ class Ledger:
             self.phases["forward"].append(span)
         elif work.kind == "wait":
             self.activities["waiting"].append(while_in_flight(work))
-        elif work.kind == "replay":
-            if work.attributes or any(len(call.group.ranks) > 1 for call in work.calls):
-                self.unmeasured = "cuda_graph"
         elif work.kind == "unmeasured":
             self.unmeasured = work.name
-        elif work.kind != "operation":
+        elif work.kind not in ("operation", "replay"):
             self.activities[work.kind].append(span)
         elif work.name in INTERRUPTION_OF:
             self.activities[INTERRUPTION_OF[work.name]].append(span)
@@ -171,9 +168,10 @@ class Ledger:
             return []
         phases = sorted((span, name) for name, spans in self.phases.items() for span in spans)
         return [
-            (batch[1], forward[0])
-            for (batch, name), (forward, next_name) in pairwise(phases)
-            if name == "data" and next_name == "forward" and forward[0] > batch[1]
+            (batch[1], following[0])
+            for (batch, name), (following, next_name) in pairwise(phases)
+            # A pipeline's first stage runs its model between two fetches, with no backward pass yet.
+            if name == "data" and next_name in ("forward", "data") and following[0] > batch[1]
         ]
 
 

@@ -46,8 +46,8 @@ class Tracker:
         peer: int,
         synchronous: bool,
         returns_to_python: bool,
-    ) -> Launch | None:
-        """`peer` is a rank in the group, or negative. None for a call that is only captured."""
+    ) -> Launch:
+        """`peer` is a rank in the group, or negative."""
         probe, sequences, name = self._probe, known.sequences, kind.name
         communication = probe.communication
         tensors = outputs if kind.side == "outputs" else inputs
@@ -76,13 +76,15 @@ class Tracker:
         request = Request(name, size, dtype, global_peer, origin, detail, sparse, on_device)
         if not on_device:
             blocking = synchronous or waited_for_unseen
-        elif probe.graphs.open and (graph := probe.graphs.being_captured()):
-            graph.calls.append((request, sequences))
-            return None
         else:  # any other backend works apart from the caller's stream, until the job waits
             synchronous &= known.on_streams
             blocking = synchronous and self.waits.local.caller.batch is None
-        issued = communication.issue(request, sequences, blocking=blocking, device=device)
+        if on_device and probe.graphs.open and (graph := probe.graphs.being_captured()):
+            if known.future_is_a_wait and origin == "ddp":  # see futures.py
+                graph.marks = None
+            issued = communication.capture(graph, request, sequences, blocking=blocking)
+        else:
+            issued = communication.issue(request, sequences, blocking=blocking, device=device)
         if not (synchronous or waited_for_unseen):
             if origin == "ddp":
                 self._gradients.add(issued)
@@ -119,7 +121,7 @@ class Tracker:
             origins.at_end_of_scope(lambda: communication.end_wait(wait))
         elif launch.future_is_a_wait and not launch.synchronous:
             self.waits.watch_futures()
-            if issued.request.origin == "ddp":
+            if issued.request.origin == "ddp" and not self._probe.graphs.open:
                 self._buckets.launched(issued)
 
 

@@ -66,7 +66,7 @@ def install(probe: Probe, groups: Groups, tracker: Tracker) -> None:
                 )
             if from_python:
                 caller.launch = launch
-            elif launch is not None:
+            else:
                 launching[get_ident(), key] = launch
 
         @guarded
