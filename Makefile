@@ -7,8 +7,9 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 UV := $(TORCH_OTEL_CACHE)/uv/bin/uv
 BIN := .venv/bin
+FRAMEWORKS := $(TORCH_OTEL_CACHE)/environments/frameworks
 
-.PHONY: demo test test-unit test-gpu test-torch lint record bench bench-accuracy bench-compare bench-diagnosis bench-exits bench-false-alarms bench-gpu bench-layouts bench-long-runs bench-scale bench-serve bench-soak bench-watch versions servers simulated-gpu
+.PHONY: demo test test-unit test-frameworks test-gpu test-torch lint reference record bench bench-accuracy bench-compare bench-diagnosis bench-exits bench-false-alarms bench-gpu bench-layouts bench-long-runs bench-scale bench-serve bench-soak bench-watch versions servers simulated-gpu
 
 demo: .venv/product
 	$(BIN)/torch-otel demo
@@ -18,6 +19,12 @@ test: .venv/development servers simulated-gpu
 
 test-unit: .venv/development
 	$(BIN)/pytest -n 2 --dist loadfile -q tests/unit $(ARGS)
+
+# One job at a time, on a quiet host.
+test-frameworks: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(FRAMEWORKS)
+	$(UV) pip install --quiet --python $(FRAMEWORKS) --editable . --group test --group large-frameworks
+	$(FRAMEWORKS)/bin/pytest --live tests/unit/verdicts/test_frameworks.py $(ARGS)
 
 test-gpu: .venv/development
 	TORCH_OTEL_GPU=real $(BIN)/pytest --live tests/integration/gpu tests/unit/verdicts/test_gpu*.py benchmarks/accuracy/test_gpu.py $(ARGS)
@@ -30,6 +37,9 @@ lint: .venv/development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+reference: .venv/development
+	$(BIN)/python docs/reference/generate.py
 
 bench: .venv/development servers
 	$(UV) pip install --quiet --python .venv psutil torchtel==0.0.3 traceml-ai==0.5.0

@@ -10,6 +10,7 @@ from torch_otel.version import __version__
 
 if TYPE_CHECKING:
     from torch_otel.report.detectors.bottleneck import Bottleneck as Bottleneck
+    from torch_otel.report.detectors.correctness import Fault as Fault
     from torch_otel.report.detectors.finding import Finding as Finding
     from torch_otel.report.errors import InputError as InputError
     from torch_otel.report.facts.places import Place as Place
@@ -20,6 +21,7 @@ else:
     _IN_THE_REPORT = {
         "Bottleneck": "detectors.bottleneck",
         "Budget": "facts.steps.budget",
+        "Fault": "detectors.correctness",
         "Finding": "detectors.finding",
         "InputError": "errors",
         "Place": "facts.places",

@@ -33,6 +33,9 @@ def instrument(
     peak_flops: float | None = None,
     progress_every: float | None = None,
     export_text: str | None = None,
+    checks: str | None = None,
+    profile_steps: str | None = None,
+    serve_url: str | None = None,
 ) -> None:
     """Instrument everything installed, with the providers that are set or else an SDK of our own.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,8 @@ from torch_otel.lifecycle import session
 from torch_otel.lifecycle.starting import attach, finish_child, start, stop
 
 if TYPE_CHECKING:
+    from types import FrameType
+
     from torch_otel.capture.hooks.captured import Graph
     from torch_otel.capture.hooks.communication import Communication
     from torch_otel.capture.hooks.graphs import Graphs
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from torch_otel.capture.steps.batches import LoaderPass
     from torch_otel.lifecycle.rank import Process
     from torch_otel.model.names import Metric
+    from torch_otel.model.records import Place
     from torch_otel.model.settings import Settings
 
 __all__ = ["Call", "DataWait", "Hook", "Probe"]
@@ -176,6 +180,17 @@ class Probe:
         from torch_otel.capture.hooks.operations import call_site
 
         return call_site()
+
+    def users_frame(self) -> FrameType | None:
+        """The same as a frame, which must not be kept."""
+        from torch_otel.capture.system import places
+
+        return places.users_frame(sys._getframe(1))
+
+    def users_place(self) -> Place | None:
+        from torch_otel.capture.system import places
+
+        return places.of_caller()
 
     def measure(
         self,

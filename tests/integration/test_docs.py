@@ -7,10 +7,11 @@ import shutil
 
 import pytest
 
-from tests.support.launching import ROOT, free_port
+from tests.support.launching import ROOT, free_port, report
 from tests.support.recorded import EARLIEST
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES.remove(TUTORIAL := ROOT / "docs" / "tutorial.md")
 NEEDS = {
     "torchtnt_unit": "torchtnt",
     "hugging_face_trainer": "transformers",
@@ -59,3 +60,14 @@ def test_examples_run_as_their_first_line_says(job, example):
         PET_MASTER_PORT=free_port(),
     )
     assert ", 10 steps." in job.wait().output
+
+
+def test_the_tutorial_leads_from_a_slow_job_to_a_quick_one(job):
+    """Its last part needs servers: see backends/test_findings.py."""
+    shutil.copytree(ROOT / "examples", job.folder / "examples")
+    commands = "".join(re.findall(r"^```sh\n(.*?)^```", TUTORIAL.read_text(), re.M | re.S))
+    job.start("bash", "-euo", "pipefail", "-c", commands, PET_MASTER_PORT=free_port()).wait()
+    before, after = (report(job.folder / name) for name in ("before", "after"))
+    assert before["steps"] == after["steps"] == 60
+    assert before["budget"]["parts"]["data"] > 60 * 0.04  # as long as its sleeps, at the least
+    assert re.search(r"^Candidate \w+: world size 2", job.output, re.M), job.output

@@ -7,6 +7,7 @@ import contextlib
 import gzip
 import io
 import json
+import pickle
 import random
 import resource
 import signal
@@ -90,6 +91,17 @@ def damaged_file(lines, draw):
     return data
 
 
+def damaged_foreign(data, draw):
+    """A dump or a trace."""
+    load, save = (pickle.loads, pickle.dumps) if data[0] == 0x80 else (json.loads, json.dumps)
+    if draw.random() < 0.3:
+        return scrambled(gzip.compress(data, mtime=0) if draw.random() < 0.2 else data, draw)
+    whole = load(data)
+    for _ in range(draw.choice([1, 3])):
+        whole = damaged(whole, draw)
+    return saved.encode() if isinstance(saved := save(whole), str) else saved
+
+
 def outcome(*words):
     errors = io.StringIO()
     signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)
@@ -118,8 +130,12 @@ commands = [
 outcomes = Counter()
 for seed in range(first, last + 1):
     draw = random.Random(seed)
-    Path("damaged.jsonl").write_bytes(damaged_file(lines, draw))
-    words = draw.choices(commands, [4, 1, 2, 1])[0]
+    if lines:
+        Path("damaged.jsonl").write_bytes(damaged_file(lines, draw))
+        words = draw.choices(commands, [4, 1, 2, 1])[0]
+    else:
+        Path("rank0").write_bytes(damaged_foreign(next(Path(folder).iterdir()).read_bytes(), draw))
+        words = ["report", "rank0", "--all", "--html", "page.html"]
     try:
         outcomes[outcome(*words)] += 1
     except (Exception, SystemExit):

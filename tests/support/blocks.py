@@ -1,4 +1,4 @@
-"""Reads the step table as docs/telemetry.md tells a user to, with none of the product's code."""
+"""Reads the step table as docs/reference/telemetry.md tells a user to, with none of the product's code."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Builds runs from spans with the names of docs/telemetry.md, with no job and no files."""
+"""Builds runs from spans with the names of docs/reference/telemetry.md, with no job and no files."""
 
 import json
 from collections import defaultdict

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import shutil
 import signal
+import sys
 import time
 
 import pytest
@@ -271,6 +272,17 @@ WASTE = [
 ]
 FIXED = "slow_dataset:fixed", "restarted_workers:fixed"
 add("waste", finishes, "waste_job.py", "--seed", 2, "--steps", 24, *WASTE, *FIXED, launcher=False)
+ONE_LINE = ["anomaly_mode", "profiler_left_on", "buffers", "resuming", "slow_loader", "slow_worker"]
+TWINS = [f"{name}{twin}" for name in ONE_LINE for twin in ("", ":fixed")]
+add("one_line", finishes, "one_line_job.py", *TWINS, "loss_in_a_loop", launcher=False)
+add(
+    "debug_detail",
+    finishes,
+    "one_line_job.py",
+    "reduces_by_hand",
+    launcher=False,
+    TORCH_DISTRIBUTED_DEBUG="DETAIL",
+)
 add("hugging_face", finishes, "trainer_waste_job.py", "hugging_face", needs="transformers")
 add("lightning", finishes, "trainer_waste_job.py", "lightning", needs="lightning")
 
@@ -291,6 +303,9 @@ for name, words, size in (
     words = "compared_job.py", "--steps", 32, *words
     add(f"compared_{name}", finishes, *words, ranks=size, stack_sample_rate=20)
 
+for name in ("even", "heavy"):
+    add(f"profiled_{name}", finishes, "profiled_job.py", name, 24, profile_steps="10-12")
+
 DEMOS = ("straggler", "input-bound", "hang", "pipeline")
 for name in DEMOS:
     add(f"demo_{name}", lambda job, name: job.start(TORCH_OTEL, "demo", name).wait(), name)
@@ -304,6 +319,43 @@ def under_run(job, device):
 
 for name in ("cpu", "cuda"):
     add(f"under_run_{name}", under_run, name)
+
+
+# Frameworks
+
+OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "RAY_USAGE_STATS_ENABLED": 0}
+FRAMEWORKS = {
+    "hugging_face": "transformers",
+    "lightning": "lightning",
+    "deepspeed": "deepspeed",
+    "trl": "trl",
+    "timm": "timm",
+    "ray": "ray",
+    "torchtitan-fsdp": "torchtitan",
+    "torchtitan-interleaved": "torchtitan",
+    "megatron-data": "megatron",
+    "megatron-pipeline": "megatron",
+}
+"""With the package that each needs."""
+
+
+def framework(job, name, health):
+    need(FRAMEWORKS[name])
+    script, *layout = name.split("-")
+    words = JOBS / "frameworks" / f"{script}_job.py", *layout, health
+    settings = OFFLINE | {"HF_HOME": job.folder / "cache", "DS_ACCELERATOR": "cpu"}
+    if script == "megatron":
+        settings |= gpu.simulated() | {"TORCHDYNAMO_DISABLE": 1}
+    if script == "ray":
+        alone = "unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"
+        job.start(*alone, TORCH_OTEL, "run", "--", sys.executable, *words, **settings).wait()
+    else:
+        job.start(TORCH_OTEL, "run", "--", *torchrun(), *words, **settings).wait()
+
+
+for name in FRAMEWORKS:
+    for health in ("healthy", "slow"):
+        add(f"framework_{name}_{health}", framework, name, health)
 
 
 # On a GPU
@@ -359,6 +411,13 @@ add("gpu_without_nvml", on_a_gpu, "ddp", "nccl", "--fault", "slow", SIMULATED_GP
 def gpu_host_bound(job):
     words = "host_bound_job.py", "many_kernels", "reads_back"
     job.ranks(*words, ranks=1, launcher=False, **gpu.for_ranks(1)).wait()
+
+
+@case
+def gpu_one_line(job):
+    alone = {"ranks": 1, "launcher": False, **gpu.for_ranks(1)}
+    job.ranks("one_line_job.py", "reads_back", "reads_back:fixed", **alone).wait()
+    job.ranks("one_line_job.py", "launches_block", CUDA_LAUNCH_BLOCKING=1, **alone).wait()
 
 
 def gpu_scenarios(job, backend, how, *chosen, **settings):

@@ -9,6 +9,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+from tests.support import programs
 from tests.support.launching import ROOT, Job, Outcome
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -37,6 +38,7 @@ def store(name, job):
     paths = {
         job.folder: "/srv/run",
         sys.prefix: "/opt/venv",
+        programs.CACHE: "/var/cache/torch-otel",
         sys.base_prefix: "/usr",
         ROOT: "/srv/torch-otel",
     }

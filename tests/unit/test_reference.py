@@ -1,30 +1,33 @@
 """The reference matches the definitions, and links lead somewhere."""
 
 import re
+import runpy
 import subprocess
 
 import pytest
 import yaml
 
-from tests.support.launching import ROOT
-from torch_otel.model import names, settings
+from tests.support.launching import ROOT, report
+from tests.support.recorded import EARLIEST
+from torch_otel.model import names, settings, step_table
+from torch_otel.report import detectors
+from torch_otel.report.detectors import correctness
 
 PAGES = [
     ROOT / "README.md",
     ROOT / "CONTRIBUTING.md",
     ROOT / "CHANGELOG.md",
-    *sorted((ROOT / "docs").glob("*.md")),
+    *sorted((ROOT / "docs").rglob("*.md")),
 ]
-REFERENCE = (ROOT / "docs" / "telemetry.md").read_text()
+REFERENCE = ROOT / "docs" / "reference"
 
 
-def test_the_reference_has_every_metric_as_it_is_defined():
-    documented = re.findall(
-        r"^\| `([\w.]+)` \| (histogram|counter|up-down counter|gauge) \| `(.*?)` \| (.*?) \|",
-        REFERENCE,
-        re.M,
-    )
-    assert documented == [metric[:4] for metric in (*names.METRICS, *names.VERDICT_METRICS)]
+def test_the_generated_parts_are_current():
+    generator = runpy.run_path(str(REFERENCE / "generate.py"))
+    stale = [
+        page.name for page in generator["PAGES"] if generator["filled"](page) != page.read_text()
+    ]
+    assert stale == [], "run `make reference`"
 
 
 def is_documented(name, text):
@@ -54,25 +57,24 @@ def test_a_longer_name_does_not_document_a_shorter_one(name, text, found):
     assert is_documented(name, text) == found
 
 
-def test_the_docs_have_every_name_and_setting():
-    text = REFERENCE + (ROOT / "docs" / "torchrec.md").read_text()
+def test_the_reference_has_every_name_setting_key_and_cause():
+    text = "".join(page.read_text() for page in REFERENCE.glob("*.md"))
     defined = [
         value for name, value in vars(names).items() if name.isupper() and isinstance(value, str)
     ]
+    defined += [*map(str.upper, settings.Settings._fields), *report(EARLIEST), *step_table.COLUMNS]
+    defined += [*detectors.CAUSES, *correctness.CAUSES]
     assert [name for name in defined if not is_documented(name, text)] == []
-    table = (ROOT / "docs" / "settings.md").read_text()
-    in_words = {"run_id": "the attempt id", "peak_flops": "by the device's model"}
-    for name, default in settings.Settings._field_defaults.items():
-        assert (
-            f"| `{name.upper()}` | {in_words[name] if default is None else f'`{default}`'} |"
-            in table
-        )
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else ()
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"
 
 
 def test_the_cluster_recipes_parse():

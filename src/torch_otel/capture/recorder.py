@@ -46,6 +46,7 @@ class Recorder:
         """Where the training thread ended its last step."""
         self.crash_notes: Attributes = {}
         """What helps to explain an out-of-memory error."""
+        self.after_step: list[Callable[[int], object]] = []
         self.on_wake: Callable[[], object] = lambda: None
         self.on_run_known: Callable[[], object] = lambda: None
         self.would_trace: Callable[[int], trace.SpanContext | None] = lambda number: None
@@ -64,6 +65,10 @@ class Recorder:
         self.hook_time.timed_steps += guard.timer is not None
         guard.timer = self.hook_time if number % TIMED_EVERY == 2 else None
 
+    @property
+    def is_retired(self) -> bool:
+        return self.inbox.maxlen == 0
+
     def wake(self) -> None:
         if not self.awake:
             self.awake = True
@@ -72,7 +77,7 @@ class Recorder:
     def retire(self) -> None:
         """Keep nothing from now on, since no thread of ours will take it."""
         self.awake, guard.timer = True, None
-        self.inbox = deque(maxlen=0)
+        self.inbox, self.after_step = deque(maxlen=0), []
         box, self.black_box = self.black_box, None
         if box is not None:
             box.stop_beating()

@@ -10,8 +10,10 @@ import re
 import sys
 from collections.abc import Sequence
 
-from torch_otel.cli import compare, demo, doctor, report, run, runs, serve, watch
+from torch_otel.cli import compare, demo, doctor, profile, report, run, runs, serve, watch
+from torch_otel.model import ranks, settings
 from torch_otel.report import detectors, words
+from torch_otel.report.detectors import correctness
 from torch_otel.report.errors import InputError
 from torch_otel.version import __version__
 
@@ -97,7 +99,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="then stop the job, and exit with 124",
     )
-    running.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+    running.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="-- COMMAND...", help="the job, as typed"
+    )
 
     reporting = command("report", "say which rank is at fault, and where time went", report.report)
     comparing = command(
@@ -111,12 +115,21 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "sources", nargs="*", metavar="SOURCE", help=f"{_SOURCE} (torch-otel-runs)"
         )
-    for each in (reporting, watching):
+    profiling = command("profile", "have a running job profile its next steps", profile.profile)
+    profiling.add_argument(
+        "source",
+        nargs="?",
+        metavar="SOURCE",
+        help="a folder, or the URL of serve (torch-otel-runs)",
+    )
+    profiling.add_argument("--ranks", type=_ranks, metavar="R", help="such as 0,4-7 (all)")
+    profiling.add_argument("--steps", type=_few_steps, default=3, metavar="N", help="how many (3)")
+    for each in (reporting, watching, profiling):
         each.add_argument("--run", metavar="ID", help=_RUN)
     for side in ("baseline", "candidate"):
         comparing.add_argument(side, metavar=side.upper(), help=_SOURCE)
         comparing.add_argument(f"--{side}-run", metavar="ID", help=_RUN)
-    for each in (reporting, comparing, listing):
+    for each in (reporting, comparing, listing, profiling):
         each.add_argument("--json", action="store_true", help="print one JSON object")
     for each in (reporting, comparing):
         each.add_argument("--html", metavar="FILE", help="also write a self-contained page")
@@ -174,7 +187,7 @@ def _header(text: str) -> tuple[str, str]:
 
 def _kinds(text: str) -> list[str]:
     known, given = (
-        ("any", *detectors.KINDS, *detectors.CAUSES),
+        ("any", *detectors.KINDS, *detectors.CAUSES, *correctness.CAUSES),
         text.lower().replace(",", " ").split(),
     )
     if not given or not set(given) <= set(known):
@@ -193,6 +206,21 @@ def _count(text: str) -> int:
     if (amount := _amount(text)) != int(amount):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(amount)
+
+
+def _few_steps(text: str) -> int:
+    if (count := _count(text)) > settings.MOST_PROFILED_STEPS:
+        raise argparse.ArgumentTypeError(
+            f"a profile has {settings.MOST_PROFILED_STEPS} steps at most"
+        )
+    return count
+
+
+def _ranks(text: str) -> list[int]:
+    with contextlib.suppress(ValueError):
+        if listed := sorted(ranks.unpack(",".join(text.replace(",", " ").split()))):
+            return listed
+    raise argparse.ArgumentTypeError(f"{text!r} is not a list of ranks, such as 0,4-7")
 
 
 def _port(text: str) -> int:

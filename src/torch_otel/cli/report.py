@@ -33,6 +33,7 @@ def report(arguments: argparse.Namespace) -> int:
             _save_trace(trace, analysis)
     shown = {each["kind"] for each in summarized["findings"]}
     shown |= {kind for each in summarized["bottlenecks"] for kind in ("bottleneck", each["cause"])}
+    shown |= {kind for each in summarized["correctness"] for kind in ("correctness", each["cause"])}
     if failing := shown if "any" in arguments.fail_on else shown.intersection(arguments.fail_on):
         print(f"torch-otel: --fail-on: the run shows {', '.join(sorted(failing))}", file=sys.stderr)
     return int(bool(failing))

@@ -1,4 +1,4 @@
-"""Decides which of a rank's files each thing goes in. docs/run-folders.md describes them.
+"""Decides which of a rank's files each thing goes in. docs/reference/run-folders.md describes them.
 
 Steps are taken off their spans, since a row costs ten times as much there. What a report can't do
 without has files of its own, so that the stream of ordinary traces never pushes it out.
@@ -29,11 +29,17 @@ class Kind(NamedTuple):
 
 
 METRICS = Kind("metrics", "jsonl", 0.15)
+"""Metrics."""
 TRACES = Kind("traces", "jsonl", 0.23, keeps_first=True)
+"""Traced steps, and your own spans."""
 STEPS = Kind("steps", "ndjson", 0.2)
+"""A block of steps a line."""
 RARE = Kind("traces.rare", "jsonl", 0.1, keeps_first=True)
+"""Set-up, failures, stalls and the exit."""
 ROLL_UPS = Kind("rollups", "ndjson", 0.14, is_replaced=True)
+"""All steps so far, in up to 2,048 ranges, which double in length as they must."""
 LATEST = Kind("traces.latest", "jsonl", 0.02, is_replaced=True)
+"""The last `progress` span, with the run's totals."""
 KINDS = METRICS, TRACES, STEPS, RARE, ROLL_UPS, LATEST
 
 PARTS = 8

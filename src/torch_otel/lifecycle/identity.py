@@ -57,8 +57,9 @@ def agree(identity: Identity, store: Store) -> Identity:
     while True:
         prefix = f"torch_otel/{identity.world_size}/{generation}"
         if store.add(f"{prefix}/seat/{identity.rank}", 1) == 1:
-            attempt_id = store.compare_set(f"{prefix}/id", "", identity.attempt_id).decode()
-            return identity._replace(attempt_id=attempt_id, agreed=True)
+            proposal = f"{identity.attempt_id} {os.urandom(16).hex()}"
+            attempt_id, secret = store.compare_set(f"{prefix}/id", "", proposal).decode().split()
+            return identity._replace(attempt_id=attempt_id, secret=secret, agreed=True)
         generation += 1
 
 

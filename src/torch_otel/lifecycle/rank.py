@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from torch_otel.capture.patching import observing
 from torch_otel.capture.patching.framework import Framework
 from torch_otel.capture.patching.patches import Patches
 from torch_otel.capture.system import loader_workers, places
-from torch_otel.lifecycle import speaker
+from torch_otel.export import files
+from torch_otel.lifecycle import requests, speaker
 from torch_otel.lifecycle.identity import Store, agree, tell_children
 from torch_otel.lifecycle.runtime import Runtime
 from torch_otel.model.identity import Identity
-from torch_otel.model.records import Attributes, Facts, LeftWorld, RunNotes
+from torch_otel.model.profile_request import Request
+from torch_otel.model.records import Attributes, Facts, LeftWorld, Observed, RunNotes
 
 
 class Process:
@@ -83,8 +85,9 @@ class Process:
         """Returns what to call with the seconds that each batch took, where the rank can read them."""
         with contextlib.suppress(OSError):
             if sys.platform == "linux":
-                timeout = self._runtime.options.settings.stall_timeout
-                return loader_workers.Publisher(timeout).made_a_batch
+                chosen = self._runtime.options.settings
+                publisher = loader_workers.Publisher(chosen.stall_timeout, chosen.stack_sample_rate)
+                return publisher.made_a_batch
         return None
 
     def announce(self) -> None:
@@ -103,6 +106,24 @@ class Process:
     def add_run_notes(self, notes: Attributes) -> None:
         """For each traced step from now on, and the rank's exit."""
         self._runtime.recorder.add(RunNotes(dict(notes)))
+
+    def observe(self, kind: str, entries: Iterable[Mapping[str, Any]]) -> None:
+        """They take the place of all the earlier ones of that kind."""
+        self._runtime.recorder.add(Observed(kind, [dict(entry) for entry in entries]))
+
+    def after_each_step(self, callback: Callable[[int], object]) -> Callable[[], None]:
+        """Call it on the training thread, with the next step's number. Returns the undoing."""
+        callbacks, safe = self._runtime.after_step, guarded(callback)
+        callbacks.append(safe)
+        return lambda: callbacks.remove(safe)
+
+    def listen_for_requests(self, take: Callable[[Request], object]) -> None:
+        """`take` is called on a thread of ours, with each request to profile this rank."""
+        requests.listen(self._runtime.recorder, take)
+
+    @property
+    def run_folder(self) -> Path:
+        return files.run_folder(self.identity.run_id)
 
     def when_device_is_known(self, callback: Callable[[int], object]) -> Callable[[], None]:
         """Call it with the index of the accelerator that this rank uses. Returns the undoing."""

@@ -56,6 +56,7 @@ class Runtime:
         self.before_exit: list[Callable[[], object]] = []
         self.after_fork: list[Callable[[], object]] = []
         self.on_device: list[Callable[[int], object]] = []
+        self.after_step: list[Callable[[int], object]] = []
         self.patches = Patches()
         self.speaker = Speaker(options)
         self._gc_began = 0.0
@@ -142,6 +143,7 @@ class Runtime:
         self.graphs = Graphs(recorder, self.threads, self.communication)
         self.loop = Loop(recorder, self.threads, self.graphs)
         self.recorder.device.on_use = self.on_device
+        self.recorder.after_step = self.after_step
         self.recorder.on_wake = self._wake
         self.recorder.on_run_known = guarded(self.announce)
         self._worker: Worker | None = None

@@ -40,7 +40,7 @@ def leave(recorder: Recorder, note: Path) -> None:
     if note.exists() and _is_another_live_process(json.loads(note.read_text())[2]):
         return  # this is a script that the rank has started, with the rank's environment
     known = (
-        recorder.identity._asdict(),
+        recorder.identity._replace(secret="")._asdict(),
         memory.oom_kills(),
         os.getpid(),
         read_epoch_ns(recorder.clock),

@@ -16,7 +16,6 @@ SETTLES_S = 12.0
 PEERS_STALL_WITHIN_S = 3.0
 _EXPLAINED_STALL_S = 1800.0
 """Compiling and saving a checkpoint may take this long."""
-_SLOWNESS = ("straggler", "bottleneck")
 _MOST_LINKS = 4
 
 
@@ -105,7 +104,9 @@ class Tracker:
                 continue
             finding = entry or self.told[name].finding
             key, patience = tuple[object, ...]([name]), SETTLES_S
-            if finding["kind"] not in _SLOWNESS:  # whom it blames changes as ranks' stalls come in
+            if (
+                finding["kind"] not in fleet.WHILE_IT_RUNS
+            ):  # whom it blames changes as ranks' stalls come in
                 key, patience = (name, *finding["ranks"]), PEERS_STALL_WITHIN_S
             since = waiting.get(key, now)
             if now - since < patience and not is_over:
@@ -119,7 +120,7 @@ class Tracker:
 
     @staticmethod
     def _holds(entry: Json, verdict: Verdict, *, is_over: bool) -> bool:
-        if entry["kind"] in _SLOWNESS:
+        if entry["kind"] in fleet.WHILE_IT_RUNS:
             return not is_over and entry["active"] and verdict.card["state"] == "running"
         return not (is_over or (entry["kind"] == "hang" and verdict.is_excused))
 

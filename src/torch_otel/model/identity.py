@@ -31,6 +31,8 @@ class Identity(NamedTuple):
     """Span attributes that say what scheduled it."""
     workflow: Sequence[int] | None = None
     """The trace and span that started the job."""
+    secret: str = ""
+    """The ranks of an attempt share it, and it is never exported. It keys their inputs' digests."""
 
     @property
     def run_id(self) -> str:

@@ -8,6 +8,8 @@ MOST_TEXT = 8192
 """Characters in one attribute."""
 WRAPPERS_MARK = " (hidden from warnings, as importlib._bootstrap is)"
 """It is in the file name of each wrapper of ours. Their frames are left out of stacks."""
+PREFETCHED_BATCHES = 32
+"""A loop may fetch this many ahead of its first step, and still train on them."""
 WARM_UP_STEPS = 2
 """DDP settles its buckets in this many steps, and caches and allocators fill."""
 

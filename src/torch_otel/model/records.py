@@ -415,6 +415,13 @@ class RunNotes(Record, frozen=True):
     attributes: Mapping[str, Any]
 
 
+class Observed(Record, frozen=True):
+    """All that is now known of one of `names.OBSERVED`. A value may be a `Place`."""
+
+    kind: str
+    entries: Sequence[Mapping[str, Any]]
+
+
 class LeftWorld(Record, frozen=True):
     """The default process group was destroyed."""
 

@@ -22,7 +22,7 @@ TICKS_A_SECOND = 1_000_000
 PARTS = (*names.OWN_TIME, *names.PAUSES, "unknown")
 """They add up to the step and the gap before it. An unmeasured step is all `unknown`."""
 DETAILS = ("gap", "preparing", "first_batch", "device_idle", "queued", "loading", "rollout_wait")
-"""More times, which overlap the parts. docs/telemetry.md says what each is."""
+"""More times, which overlap the parts. docs/reference/telemetry.md says what each is."""
 ITEMS = ("samples", "tokens")
 COUNTS = ("steps", "unmeasured", "on_device", *ITEMS)
 COLUMNS = (*PARTS, *DETAILS, *COUNTS)

@@ -43,10 +43,12 @@ class HostCounters:
         (began, before), (ended, after) = readings[0], readings[-1]
         return round(min((after - before) / (ended - began), 1.0), 2)
 
-    def read_loaders(self, now: float) -> None:
-        """The busiest loader is the one that feeds training."""
-        pools = [loader_workers.busy_seconds(pids) for pids in self._state.loader_workers]
-        self._loading.read(now, [*pools, self._state.prefetching])
+    def read_loaders(self, now: float) -> dict[int, loader_workers.Work]:
+        """By worker. The busiest loader is the one that feeds training."""
+        pools = [loader_workers.work_of(pids) for pids in self._state.loader_workers]
+        busy = [{pid: work.seconds for pid, work in pool.items()} for pool in pools]
+        self._loading.read(now, [*busy, self._state.prefetching])
+        return {pid: work for pool in pools for pid, work in pool.items()}
 
     def until(self, time: float) -> dict[str, float]:
         """Since the last time that it was asked."""

@@ -61,6 +61,7 @@ class Processor:
         self.traces.rows.summaries = [
             self.totals.by_group.attributes,
             self.state.interruptions.attributes,
+            self.state.observations.attributes,
             self.stack_samples.attributes,
             self._budget.attributes,
             self._flops.attributes,
@@ -97,7 +98,7 @@ class Processor:
             self._memory.note(now, state.position.number, self._recorder.device.memory)
             self._look_for_idleness(now)
         self.host_counters.read_queue(now)
-        self.host_counters.read_loaders(now)
+        self.stack_samples.add_from_workers(self.host_counters.read_loaders(now))
         identity = self._close_provisional_run()
         stalled = not self.exited and self._watchdog.due(now)
         if now - self._watchdog.progress_at > _QUIET_S:
@@ -135,6 +136,7 @@ class Processor:
         self._epochs.close()
         self._budget.close(self._now())
         self.stack_samples.close()
+        self.state.observations.close()
         in_step, launched = self.state.position.start is not None, self._recorder.identity.launched
         trail = self.state.trail.as_text(in_step=in_step, launched=launched)
         self.traces.exit(failure, {**notes, names.TRAIL: trail})
@@ -227,7 +229,7 @@ class Processor:
         self._add_pauses(step, previous_end)
         samples = self.stack_samples.during(step, state.device)
         measured = measuring.measure(step, previous_end, state.device, [s.time for s in samples])
-        self.stack_samples.count(samples, measured.doing)
+        self.stack_samples.count(samples, measured.doing, is_first=not step.number)
         self._budget.add_step(first.mode, measured)
         whole = not first.joined and not first.failure
         if whole:

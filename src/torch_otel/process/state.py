@@ -11,6 +11,7 @@ from torch_otel.model import names, records
 from torch_otel.model.records import Attributes, Fetched, Position, Record, Thread
 from torch_otel.process.calls.tracking import Calls
 from torch_otel.process.metrics.series import Totals
+from torch_otel.process.observations import Observations
 from torch_otel.process.steps.activities import INTERRUPTION_OF
 from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.interruptions import Interruptions
@@ -40,7 +41,7 @@ class RankState:
         self.totals, self.timeline, self.device = Totals(), Timeline(), DeviceTimes()
         self.calls = Calls(self.totals, self.device)
         self.interruptions = Interruptions(with_code=with_code)
-        self.trail = Trail()
+        self.trail, self.observations = Trail(), Observations(with_code=with_code)
         self.loader_workers: deque[Sequence[int]] = deque(maxlen=_MOST_LOADERS)
         """The process ids of each of the latest loaders."""
         self.prefetching: dict[int, float] = {}
@@ -96,6 +97,7 @@ class RankState:
             records.Measured: self.totals.add_measured,
             records.Facts: lambda record: self.facts.update(record.attributes),
             records.RunNotes: lambda record: self.run_notes.update(record.attributes),
+            records.Observed: self.observations.add,
             records.LeftWorld: self._left_world,
         }
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch_otel.model.public import public
 from torch_otel.report.collected.run import Run, Wanted, window
 from torch_otel.report.detectors.bottleneck import Bottleneck
+from torch_otel.report.detectors.correctness import Fault
 from torch_otel.report.detectors.finding import Finding
 from torch_otel.report.errors import naming_wrong_types
 from torch_otel.report.facts import Analysis
@@ -36,6 +37,7 @@ class Report:
     layout: dict[str, int]
     throughput: dict[str, dict[str, Any]]
     notes: list[str]
+    correctness: list[Fault] = field(default_factory=list, kw_only=True)
     _summary: dict[str, Any] = field(kw_only=True)
     _analysis: Analysis | None = field(kw_only=True)
     _page: str = field(default="", kw_only=True)
@@ -68,7 +70,8 @@ class Report:
         if budget := self.budget:
             found |= {"wall": budget.wall, "goodput": budget.goodput}
             found |= {f"budget/{part}": s / budget.wall for part, s in budget.parts.items()}
-        found |= {f"bottleneck/{each.cause}": each.share for each in reversed(self.bottlenecks)}
+        found |= {f"bottleneck/{e.cause}": e.share for e in reversed(self.bottlenecks) if e.share}
+        found |= {f"correctness/{each.cause}": 1 for each in self.correctness}
         return found
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,7 +79,7 @@ class Report:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """0.1.0 pickled no page, so its report gets one without the charts."""
-        vars(self).update(state, _analysis=None)
+        vars(self).update({"correctness": [], **state}, _analysis=None)
         if "_page" not in state:
             vars(self)["_page"] = page.render(self._summary, Analysis(Run(self.run_id, "")))
 

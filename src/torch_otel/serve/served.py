@@ -23,7 +23,7 @@ from torch_otel.model.identity import digest_of
 from torch_otel.report.collected.otlp import Span
 from torch_otel.report.collected.run import Wanted
 from torch_otel.report.errors import naming_wrong_types
-from torch_otel.report.present import fleet
+from torch_otel.report.present import fleet, summary
 from torch_otel.report.result import Report
 from torch_otel.report.sources.attempts import Loaded
 from torch_otel.report.sources.reader import Reader
@@ -180,6 +180,11 @@ class Served:
         if self._page is None or self._page[0] < self.judged_at:
             self._page = time.monotonic(), Report.of(self._loaded()).to_html()
         return self._page[1]
+
+    def for_profiling(self) -> Json:
+        """Raises `InputError`."""
+        with naming_wrong_types(self.folder.name):
+            return summary.for_profiling(self._loaded())
 
     def _loaded(self) -> Loaded:
         self._reader.runs.settle(self.folder.name)

@@ -42,7 +42,7 @@ _LINGERS_S = 45.0
 
 
 class Limits(NamedTuple):
-    """docs/serve.md says what each one means."""
+    """docs/reference/commands.md says what each one means."""
 
     max_runs: int = 256
     max_ranks: int = 4096
@@ -132,6 +132,27 @@ class Store:
         if name in self._open:
             return self._open[name].page()
         return load_report(self._folder / name).to_html() if name in self._cards else None
+
+    def for_profiling(self, wanted: str) -> Json:
+        """Of the newest run whose id begins so, and one that is running if any is. Raises `InputError`."""
+        cards = {
+            n: c for n, c in self._cards.items() if wanted == n or c["run_id"].startswith(wanted)
+        }
+        if not cards:
+            raise InputError(
+                f"there is no run {wanted!r}" if wanted else "no job has been heard of"
+            )
+
+        def fit(name: str) -> tuple[bool, bool, float]:
+            card = cards[name]
+            return wanted in (name, card["run_id"]), card["state"] == "running", card["last_seen"]
+
+        running = [card["run_id"] for card in cards.values() if card["state"] == "running"]
+        if len(running) > 1 and not fit(max(cards, key=fit))[0]:
+            raise InputError(f"several jobs are running, so give --run: {', '.join(running[:20])}")
+        if (name := max(cards, key=fit)) not in self._open:
+            raise InputError(f"run {cards[name]['run_id']} can't be profiled: the job has ended")
+        return self._open[name].for_profiling()
 
     def _take_up(self, path: Path) -> None:
         """Only a folder that we made is ours to judge, or to delete."""

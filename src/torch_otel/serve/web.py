@@ -24,8 +24,9 @@ from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped,unused-ignore]
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
+from torch_otel.model import profile_request
 from torch_otel.report.errors import InputError
-from torch_otel.serve import requests
+from torch_otel.serve import profiling, requests
 from torch_otel.serve.store import Store
 
 MOST_BYTES = 32 * 2**20
@@ -60,12 +61,16 @@ class Server:
         self._store, self._token = store, token
         self._worker = ThreadPoolExecutor(1, "torch-otel-engine")
         self._waiting_bytes = 0
+        self._to_profile = profiling.Requests()
 
     async def run(self, host: str, port: int, grpc_port: int | None) -> None:
         """Until SIGTERM or SIGINT. Raises `OSError` for a port that can't be had."""
         app = web.Application(middlewares=[self._guard])
         app.router.add_post("/v1/traces", self._traces)
         app.router.add_post("/v1/{signal:metrics|logs}", self._discard)
+        app.router.add_get(profile_request.PATH, self._next_request)
+        app.router.add_post(profile_request.PATH, self._post_request)
+        app.router.add_get(f"{profile_request.PATH}/status", self._profiling_status)
         app.router.add_get("/healthz", self._health)
         app.router.add_get("/", self._front_page)
         app.router.add_get("/runs.json", self._fleet)
@@ -86,6 +91,7 @@ class Server:
             await self._tick()
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(stopping.wait(), 0.5)
+        self._to_profile.wake()
         await runner.cleanup()
         if second:
             await second.stop(1)
@@ -181,6 +187,30 @@ class Server:
         """For a job that sends all its signals here. Only traces are needed."""
         return _reply(request, trace_service_pb2.ExportTraceServiceResponse())
 
+    async def _next_request(self, request: web.Request) -> web.Response:
+        asked = (request.query.get(key, "") for key in ("attempt", "seen"))
+        return _as_ours(await self._to_profile.next_for(*asked))
+
+    async def _post_request(self, request: web.Request) -> web.Response:
+        # No web page can send this type without asking first.
+        length = request.content_length or 0
+        if request.content_type != _JSON or not 0 < length <= profile_request.MOST_BYTES:
+            raise Refusal(415, f"a request to profile is a short {_JSON}")
+        try:
+            self._to_profile.post(profile_request.Request.of(await request.read()))
+        except ValueError as error:
+            raise Refusal(400, str(error)) from None
+        return _as_ours(b"{}")
+
+    async def _profiling_status(self, request: web.Request) -> web.Response:
+        try:
+            found = await self._work(
+                lambda: self._store.for_profiling(request.query.get("run", ""))
+            )
+        except InputError as error:
+            raise Refusal(404, str(error)) from None
+        return _as_ours(json.dumps(found).encode())
+
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -264,3 +294,8 @@ def _reply(request: web.Request, message: Message, status: int = 200) -> web.Res
 
 def _page(text: str) -> web.Response:
     return web.Response(text=text, content_type="text/html", headers=_PAGE_HEADERS)
+
+
+def _as_ours(body: bytes) -> web.Response:
+    """The header tells a rank that this is no Collector, and so worth asking again."""
+    return web.Response(body=body, content_type=_JSON, headers={"Torch-Otel": "serve"})

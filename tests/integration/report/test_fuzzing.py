@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.support import other_tools
 from tests.support.launching import JOBS
 from tests.support.recorded import FIXTURES
 
@@ -17,3 +18,15 @@ def test_a_damaged_run_gives_a_result_or_a_refusal(job, name):
     (outcomes,) = job.wait(seconds=3600).results("outcomes")
     print(outcomes)
     assert set(outcomes) == {"results", "refusals"}, job.output
+
+
+@pytest.mark.parametrize("kind", ["dumps", "traces"])
+def test_another_tools_damaged_files_give_a_result_or_a_refusal(job, kind):
+    (folder := job.folder / kind).mkdir()
+    if kind == "traces":
+        (folder / "rank0.json").write_bytes(other_tools.trace(steps=2))
+    else:
+        waiting = [other_tools.entry("recv 0<-1", 2), other_tools.entry("all_reduce", 3)]
+        other_tools.write_dumps(folder, {0: other_tools.done(1, 2) + waiting}, {"0": [0, 1]})
+    job.start(sys.executable, JOBS / "fuzzing_job.py", folder, SEEDS[0], 8 * int(SEEDS[1]))
+    assert set(job.wait(seconds=3600).results("outcomes")[0]) == {"results", "refusals"}, job.output

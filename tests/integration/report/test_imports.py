@@ -20,7 +20,9 @@ def test_only_the_command_line_loads_the_reports_libraries():
 
 
 def test_what_the_docs_install_on_a_laptop_is_enough_to_read_a_run(tmp_path):
-    line = re.search(r"--no-deps \. && pip install (.*)", (ROOT / "docs" / "report.md").read_text())
+    line = re.search(
+        r"--no-deps \. && pip install (.*)", (ROOT / "docs" / "reference" / "report.md").read_text()
+    )
     needed = {
         re.match(r"[\w-]+", each)[0] for each in requires("opentelemetry-instrumentation-pytorch")
     }

@@ -3,7 +3,7 @@ import json
 import threading
 import weakref
 
-from torch_otel.capture.system import places
+from torch_otel.capture.system import doing, places
 
 
 def test_the_place_is_the_innermost_line_outside_libraries():
@@ -34,11 +34,11 @@ def test_a_sample_keeps_no_frame_alive_and_leaves_the_collector_as_it_was():
     thread = threading.Thread(target=work)
     thread.start()
     arrived.wait()
-    assert places.of_thread(thread.ident)[0].function == "work"
+    assert doing.of_thread(thread.ident)[0].function == "work"
     assert gc.isenabled()
     gc.disable()
     try:
-        places.of_thread(thread.ident)
+        doing.of_thread(thread.ident)
         sampled.set()
         thread.join()
         assert (gc.isenabled(), held[0]()) == (False, None)
@@ -57,7 +57,7 @@ def test_a_sample_also_has_the_line_that_called_the_model():
 
     (thread := threading.Thread(target=evaluate)).start()
     inside.wait()
-    lines = places.of_thread(thread.ident)
+    lines = doing.of_thread(thread.ident)
     sampled.set()
     thread.join()
-    assert [line.function for line in lines] == ["forward", "evaluate"]
+    assert [line.function for line in lines[:2]] == ["forward", "evaluate"]

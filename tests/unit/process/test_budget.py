@@ -130,7 +130,7 @@ def test_samples_are_counted_by_activity_and_their_table_stays_bounded():
         rig.train().turn()
         assert len(samples._seconds) <= 512
     first, *rest = map(json.loads, at_exit(rig)[names.RUN_PLACES])
-    assert (first["activity"], first["function"], len(rest)) == ("backward", "g", 15)
+    assert (first["activity"], first["function"], len(rest)) == ("backward", "g", 11)
     assert first["share"] == pytest.approx(2 / 3, abs=0.001)
 
 

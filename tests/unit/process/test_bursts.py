@@ -25,6 +25,7 @@ def outcome(actions):
     rig.issue()
     rig.turn(30).finish()
     unstable = names.STACK, names.RUN_CPU_QUEUED, names.STALL_CPU, names.MEMORY, names.TRAIL
+    unstable += (names.RUN_MEMORY,)  # the test's own process
     return [
         (
             s.name,

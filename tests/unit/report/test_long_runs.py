@@ -88,7 +88,9 @@ def test_skimming_changes_no_verdict(limited, monkeypatch):
 def test_a_row_is_small_and_loads_with_the_line_in_the_docs(short):
     (path,) = short.glob("*/rank1.*.steps.*")
     assert path.stat().st_size / 300 < 70
-    line = re.search(r"^steps = (pd\..*)", (ROOT / "docs" / "run-folders.md").read_text(), re.M)[1]
+    line = re.search(
+        r"^steps = (pd\..*)", (ROOT / "docs/reference/run-folders.md").read_text(), re.M
+    )[1]
     steps = eval(line, {"pd": pd, "json": json, "path": path}).set_index("step")
     assert list(steps.index) == list(range(300))
     assert steps["data"][150] - steps["data"][50] == pytest.approx(30_000, abs=5000)

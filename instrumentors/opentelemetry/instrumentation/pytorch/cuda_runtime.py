@@ -15,6 +15,7 @@ import torch
 
 _NOT_READY = 600
 _EVENT_RECORD_NODE = 7
+_DEVICE_TO_HOST, _FOR_EVERY_DEVICE = 2, 1
 
 
 class CudaRuntime:
@@ -33,6 +34,7 @@ class CudaRuntime:
         self._query_event = function("EventQuery", c_void_p)
         self._query_stream = function("StreamQuery", c_void_p)
         self._elapsed_time = function("EventElapsedTime", POINTER(c_float), c_void_p, c_void_p)
+        self._copy = function("MemcpyAsync", c_void_p, c_void_p, c_size_t, c_int, c_void_p)
         self._function = function
         self._set_device = function("SetDevice", c_int)
         self._clear_error = function("GetLastError")
@@ -51,6 +53,14 @@ class CudaRuntime:
 
     def set_device(self, index: int) -> None:
         self._check(self._set_device(index))
+
+    def pinned(self, size: int) -> int:
+        allocate = self._function("HostAlloc", POINTER(c_void_p), c_size_t, c_int)
+        self._check(allocate(address := c_void_p(), size, _FOR_EVERY_DEVICE))
+        return address.value or 0
+
+    def copy_to_host(self, pinned: int, source: int, size: int, stream: int) -> None:
+        self._check(self._copy(pinned, source, size, _DEVICE_TO_HOST, stream))
 
     def event_nodes(self, graph: int) -> dict[Any, Any]:
         """A graph's nodes that record an event, by that event."""

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from opentelemetry.instrumentation.pytorch import modules, origins, roles
+from opentelemetry.instrumentation.pytorch.checks import Checks
 from opentelemetry.instrumentation.pytorch.loop.phases import ForwardPasses
 from opentelemetry.instrumentation.pytorch.origins import Scope
 from torch.nn.parallel import DistributedDataParallel
 
 from torch_otel.model import ddp_data, names
 from torch_otel.model.limits import MOST_TEXT
-from torch_otel.model.records import Attributes
+from torch_otel.model.records import Attributes, Place
 from torch_otel.probe import (
     Call,
     Probe,
@@ -45,6 +47,10 @@ class _Seen:
     unsampled: int = 0
     """How many synchronized passes are to come before DDP has new statistics."""
     iteration: int = 0
+    made_at: Place | None = None
+    broadcasts: deque[float] = field(default_factory=lambda: deque(maxlen=_ALWAYS_SAMPLED))
+    """How long the latest of its buffers took."""
+    broadcast_count: int = 0
     step_key: object = None
     """Of the step with the model's last synchronized pass, which the next statistics describe."""
 
@@ -62,7 +68,9 @@ def install(probe: Probe) -> None:
             init.attributes.update(_construction(model, call.argument(1, "module")))
         if call.error is None:
             roles.declare(model.process_group, "data", "ddp")
-            models[model] = _Seen(_SAMPLE_RATE)
+            models[model] = _Seen(_SAMPLE_RATE, made_at=probe.users_place())
+            if checks := Checks.current:
+                checks.replicas.wrapped(model)
 
     def set_sample_rate(call: Call) -> Iterator[None]:
         yield
@@ -75,7 +83,9 @@ def install(probe: Probe) -> None:
         if (seen := models.get(model)) is None:  # it is older than our patches, or a copy
             seen = models[model] = _Seen()
         roles.declare(model.process_group, "data", "ddp")
-        passes.begin(model)
+        passes.begin(model, (call.args[1:], call.keywords))
+        if (checks := Checks.current) and torch.is_grad_enabled():
+            checks.replicas.called(model)
         yield from origins.within(_WAITING)
         if call.error is not None:
             passes.end(model, call.error)
@@ -86,8 +96,27 @@ def install(probe: Probe) -> None:
         yield
         passes.end(call.args[0], call.error)
 
+    def prepare_reducer(call: Call) -> None:
+        if checks := Checks.current:
+            checks.replicas.will_reduce(call.args[0])
+
     def housekeeping(call: Call) -> Iterator[None]:
         return origins.within(_WAITING)
+
+    def sync_buffers(call: Call) -> Iterator[None]:
+        """Packing and unpacking them may take longer than sending them does."""
+        start = probe.now()
+        yield from origins.within(_WAITING)
+        if seen := models.get(call.args[0]):
+            seen.broadcasts.append(probe.now() - start)
+            seen.broadcast_count += 1
+            if seen.broadcast_count.bit_count() == 1 and (step := probe.loop.step_number):
+                usual = sorted(seen.broadcasts)[(len(seen.broadcasts) - 1) // 2]
+                entry = {
+                    "seconds": usual * seen.broadcast_count / (step + 1),
+                    "place": seen.made_at,
+                }
+                probe.process.observe("buffers", [entry])
 
     def shadow_iteration(call: Call) -> Iterator[None]:
         yield from origins.within(_WAITING)
@@ -109,10 +138,11 @@ def install(probe: Probe) -> None:
     probe.observe(ddp, "_run_ddp_forward", run_forward)
     probe.observe(ddp, "_pre_forward", pre_forward)
     probe.observe(ddp, "_set_ddp_runtime_logging_sample_rate", set_sample_rate)
-    probe.observe(ddp, "_sync_buffers", housekeeping)
+    probe.observe(ddp, "_sync_buffers", sync_buffers)
     probe.observe(ddp, "_check_global_requires_backward_grad_sync", housekeeping)
     probe.observe(ddp, "_match_all_reduce_for_bwd_pass", shadow_iteration)
     probe.observe(torch.distributed.Reducer, "_delay_all_reduce", housekeeping)
+    probe.observe(torch.distributed.Reducer, "prepare_for_backward", prepare_reducer)
     probe.observe(torch.distributed, "_register_comm_hook", register_comm_hook)
     probe.on_undo(lambda: setattr(origins.Seen, "buckets", None))
 

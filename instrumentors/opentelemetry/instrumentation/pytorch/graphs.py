@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from torch_otel.probe import Graph
 
 
+class Seen:
+    """Whether this process has captured a graph."""
+
+    any = False
+
+
 def install(probe: Probe) -> None:
     captured: WeakKeyDictionary[Any, Graph] = WeakKeyDictionary()
 
@@ -30,7 +36,7 @@ def install(probe: Probe) -> None:
 
     def begin(call: Call) -> Iterator[None]:
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        marks = new_marks(call.args[0])
+        Seen.any, marks = True, new_marks(call.args[0])
         graph = probe.graphs.begin_capture(device, marks)
         yield
         if call.error is None:

@@ -27,6 +27,7 @@ from torch_otel.probe import (
 )
 
 _AGENTS_FOLDER = "_TORCH_OTEL_AGENTS_NOTES"
+_RAY_WAITS_S = 2.0
 _spawners_folder: str | None = None
 
 
@@ -91,6 +92,14 @@ def install(probe: Probe) -> None:
     spawning = sys.modules["torch.multiprocessing.spawn"]
     probe.observe(spawning, "start_processes", spawn)
     probe.observe(spawning.ProcessContext, "join", join)
+
+    def flush_for_ray(call: Call) -> None:
+        """Ray Train then kills its workers, and no exit handler runs."""
+        probe.process.flush(_RAY_WAITS_S)
+
+    probe.when_imported(
+        "ray.train.torch.config", lambda m: probe.observe(m, "_shutdown_torch", flush_for_ray)
+    )
     probe.when_imported("torch.distributed.elastic.agent.server.local_elastic_agent", patch_agent)
 
 

@@ -21,6 +21,7 @@ from torch_otel.model.records import (
     LoaderWorkers,
     Prefetched,
     Sign,
+    Spent,
 )
 
 
@@ -216,6 +217,16 @@ class Loop:
             self._recorder.add(EpochEnded(epoch, self._recorder.clock.now()))
 
     # What is known of a step
+
+    @property
+    def step_number(self) -> int | None:
+        """Of the step under way or the next. None on a thread that doesn't drive the steps."""
+        return self._numbering.number if self._here().drives else None
+
+    def leave_unmeasured(self, why: str) -> None:
+        """The step under way, or the next, is no fair sample."""
+        now = self._recorder.clock.now()
+        self._recorder.add(Spent("unmeasured", why, now, now, self._here().thread))
 
     def set_global_step(self, number: int) -> None:
         steps, numbering = self._here(), self._numbering

@@ -25,7 +25,7 @@ from torch_otel.capture.steps.generation import Generation
 from torch_otel.capture.steps.numbering import Candidate, Counts, Iteration, Numbering
 from torch_otel.capture.steps.phases import Phases
 from torch_otel.capture.system import loop_site, memory
-from torch_otel.model import names
+from torch_otel.model import limits, names
 from torch_otel.model.records import (
     Alive,
     Amendment,
@@ -35,6 +35,7 @@ from torch_otel.model.records import (
     EpochEnded,
     Failure,
     Fetched,
+    Observed,
     RunNotes,
     Sign,
     StepEnded,
@@ -452,6 +453,8 @@ class StepMachine:
             self._evaluation.trained_at = now  # the usual case after a step's first phase
             return now
         waits = batches.waits(self._floor)
+        if self._numbering.last is None and len(waits) > limits.PREFETCHED_BATCHES:
+            waits = waits[-1:]  # the rest were skipped, as on resuming
         if step.start is None:
             step.start = waits[0].start if waits else self._start_with_no_loader(name, now)
             step.start = min(step.start, step.received_at or now)
@@ -621,6 +624,8 @@ class StepMachine:
         self._reset(now)
         if device.index is not None:
             device.read()
+        for callback in self._recorder.after_step:
+            callback(number + 1)
 
     def _count_samples(self) -> tuple[Size, Epoch | None]:
         step, declared_epoch = self.open, self._numbering.epoch
@@ -633,6 +638,9 @@ class StepMachine:
                 samples, tokens = samples + size.samples, tokens + size.tokens
             if loader.epoch is None and loader.options:
                 self._recorder.add(RunNotes(dict(loader.options)))
+            if self._numbering.last is None and (skipped := loader.given - len(taken)) > 0:
+                entry = {"batches": skipped, "seconds": loader.fetched_at - loader.start}
+                self._recorder.add(Observed("skipped", [entry]))
             loader.epoch = loader.epoch or declared_epoch or self._new_epoch(loader)
             epoch = declared_epoch or loader.epoch
         return Size(samples, tokens), epoch

@@ -33,6 +33,10 @@ class _Owner(enum.Enum):
 
 
 def innermost(frame: FrameType | None) -> Place | None:
+    return at(found) if (found := users_frame(frame)) else None
+
+
+def users_frame(frame: FrameType | None) -> FrameType | None:
     """A job that is itself an installed package has only library frames, and gets the innermost."""
     in_library = None
     for _ in range(_DEEPEST):
@@ -40,9 +44,9 @@ def innermost(frame: FrameType | None) -> Place | None:
             break
         owner = _owner(frame.f_code.co_filename)
         if owner is _Owner.USER:
-            return _place(frame)
+            return frame
         if owner is _Owner.LIBRARY and in_library is None:
-            in_library = _place(frame)
+            in_library = frame
         frame = frame.f_back
     return in_library
 
@@ -51,23 +55,21 @@ def of_caller() -> Place | None:
     return innermost(sys._getframe(1))
 
 
-def of_thread(ident: int) -> tuple[Place, Place] | None:
-    """Its line, and the line that called the model which it is in, or else the same again.
-
-    On a device, a thread that C++ made runs the backward pass for it, and may be in a hook.
-    """
+def working_frame(ident: int) -> FrameType | None:
+    """On a device, a thread that C++ made runs the backward pass for it, and may be in a hook."""
     frames = all_frames()
     own = frames.pop(ident, None)
     if own is not None and own.f_code.co_name == "_engine_run_backward":
-        for frame in frames.values():
-            if _is_autograds(frame) and (place := innermost(frame)):
-                return place, place
-    if (place := innermost(own)) is None:
-        return None
-    outside = own
-    for frame, _ in itertools.islice(traceback.walk_stack(own), _DEEPEST):
-        outside = frame.f_back if frame.f_code.co_name in _MODULE_CALLS else outside
-    return place, innermost(outside) or place
+        return next((f for f in frames.values() if _is_autograds(f) and users_frame(f)), own)
+    return own
+
+
+def outside_the_model(frame: FrameType | None) -> Place | None:
+    """The line that called the model which this frame is in, or else its own."""
+    outside = frame
+    for each, _ in itertools.islice(traceback.walk_stack(frame), _DEEPEST):
+        outside = each.f_back if each.f_code.co_name in _MODULE_CALLS else outside
+    return innermost(outside)
 
 
 def stack_of(frame: FrameType | None) -> list[Place]:
@@ -113,7 +115,7 @@ def _is_autograds(frame: FrameType) -> bool:
     return frame.f_code.co_name not in ("_bootstrap", "<module>", "_run_module_as_main")
 
 
-def _place(frame: FrameType) -> Place:
+def at(frame: FrameType) -> Place:
     code = named = frame.f_code
     if (
         code.co_name in _UNNAMED

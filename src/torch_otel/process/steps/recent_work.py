@@ -129,7 +129,7 @@ class Trail:
     def as_text(
         self, *, in_step: bool = False, launched: int | None = None, loops: list[str] | None = None
     ) -> str:
-        """docs/failures.md says what each key holds."""
+        """docs/reference/telemetry.md says what each key holds."""
         odd = self._oddity(_Counts(**self._counts), self._calls, ended=False)
         fields = {
             "step": self._step,

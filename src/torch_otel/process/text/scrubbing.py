@@ -34,6 +34,7 @@ _PREPARED = (
     names.RUN_GROUPS,
     names.RUN_INTERRUPTIONS,
     names.RUN_PLACES,
+    names.RUN_OBSERVED,
     names.TRAIL,
     names.LAST_CALLS,
     names.STACK,

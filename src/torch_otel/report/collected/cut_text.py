@@ -13,6 +13,7 @@ _LISTS_OF_OBJECTS = (
     names.RUN_GROUPS,
     names.RUN_CALLS,
     names.RUN_PLACES,
+    *(names.RUN_OBSERVED + kind for kind in names.OBSERVED),
     names.RUN_INTERRUPTIONS,
     names.STALL_GROUPS,
     names.STALL_IN_FLIGHT,

@@ -33,7 +33,7 @@ _signature = functools.lru_cache(maxsize=4096)(Signature.of)  # equal calls shar
 
 
 def add(run: Run, span: Span) -> None:
-    """Raises one of `errors.MALFORMED` if an attribute is not as docs/telemetry.md says."""
+    """Raises one of `errors.MALFORMED` if an attribute is not as docs/reference/telemetry.md says."""
     key = hash((span.trace_id, span.span_id))
     if key in run.seen[0] or key in run.seen[1]:
         return
@@ -180,6 +180,10 @@ def _add_other(run: Run, span: Span, number: int, rank: Rank, step: int | None) 
         _add_totals(rank, span)
     if names.RUN_PLACES in found and span.end >= rank.places_at:
         rank.places, rank.places_at = found[names.RUN_PLACES], span.end
+    for kind in _after(names.RUN_OBSERVED, tuple(found)):
+        if span.end >= rank.observed.get(kind, (0,))[0]:
+            entries = map(dict, map(json.loads, found[names.RUN_OBSERVED + kind]))
+            rank.observed[kind] = span.end, list(filter(None, entries))
     if names.RUN_MEMORY + "step" in found:
         _add_memory_trend(rank, found)
     if span.name == names.STALL:

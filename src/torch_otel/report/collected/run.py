@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch_otel.model import names
 from torch_otel.model.step_table import Block
@@ -127,6 +127,8 @@ class Rank:
     places: list[str] = field(default_factory=list)
     """The latest `pytorch.run.places`."""
     places_at: int = 0
+    observed: dict[str, tuple[int, list[dict[str, Any]]]] = field(default_factory=dict)
+    """By kind, the latest `pytorch.run.observed.*` and when it was written."""
     memory: dict[str, int] = field(default_factory=dict)
     """By kind, the most that it used."""
     memory_limits: dict[str, float] = field(default_factory=dict)
@@ -157,6 +159,10 @@ class Rank:
 
     clock_shift: int = 0
     """The furthest that its wall clock has been set back, as negative nanoseconds."""
+
+    def entries(self, kind: str) -> list[dict[str, Any]]:
+        """Of one of `names.OBSERVED`."""
+        return self.observed.get(kind, (0, []))[1]
 
     @property
     def step_count(self) -> int:
@@ -224,6 +230,8 @@ class Run:
         self.window, self._least_rows = wanted.steps, wanted.least_rows
         self.job: dict[str, str | None] = dict.fromkeys(("service", "scheduler", "name", "id"))
         self.is_under_run = False
+        self.source: Literal["telemetry", "dumps", "traces"] = "telemetry"
+        """The last two are Flight Recorder's and torch.profiler's files."""
         self.start, self.end = 1 << 63, 0
         self.launch_ids: set[str] = set()
         self.restart_count = 0

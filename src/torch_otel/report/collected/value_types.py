@@ -94,7 +94,7 @@ _TYPES: tuple[tuple[str, Callable[[Any], Any], re.Pattern[str]], ...] = (
     (*TEXTS, _named(
         names.STEP_BLOCKS, names.RUN_GROUPS, names.RUN_CALLS, names.RUN_PLACES,
         names.RUN_INTERRUPTIONS, names.STALL_GROUPS, names.STALL_IN_FLIGHT, names.STALL_HISTORY,
-        names.LAST_CALLS,
+        names.LAST_CALLS, names.RUN_OBSERVED,
     )),
     (*INTEGERS, _named(
         names.RUN_SEGMENTS, names.LOCAL_STAGES,

@@ -1,4 +1,4 @@
-"""Compares two runs. docs/compare.md gives the method."""
+"""Compares two runs. docs/reference/report.md gives the method."""
 
 from __future__ import annotations
 

@@ -6,14 +6,17 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from torch_otel.report import words
 from torch_otel.report.detectors.bottleneck import Bottleneck
 from torch_otel.report.detectors.bottlenecks import (
     checkpoints,
     communication,
     cores,
+    debug_settings,
     evaluation,
     garbage_collection,
     host_bound,
+    host_syncs,
     imbalance,
     memory_growth,
     other_work,
@@ -24,6 +27,7 @@ from torch_otel.report.detectors.bottlenecks import (
     slow_input,
     slowdown,
     stage_imbalance,
+    startup,
     worker_start,
 )
 from torch_otel.report.detectors.failures import (
@@ -37,7 +41,7 @@ from torch_otel.report.detectors.failures import (
 )
 from torch_otel.report.detectors.finding import Finding
 from torch_otel.report.detectors.stragglers import blame
-from torch_otel.report.facts import Analysis
+from torch_otel.report.facts import Analysis, profiles
 
 Rule = Callable[[Analysis], list[Finding]]
 
@@ -54,6 +58,8 @@ WHY_IT_IS_SLOW: tuple[Rule, ...] = (blame.find,)
 """All of these are reported."""
 
 BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
+    debug_settings.find,
+    startup.find,
     slow_input.find,
     worker_start.find,
     checkpoints.find,
@@ -62,10 +68,12 @@ BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
     garbage_collection.find,
     recompilation.find,
     communication.find,
+    communication.find_buffers,
     redundant_sync.find,
     stage_imbalance.find,
     pipeline_bubble.find,
     imbalance.find,
+    host_syncs.find,
     host_bound.find,
     cores.find_oversubscription,
     cores.find_contention,
@@ -80,6 +88,7 @@ CAUSES = (
     *("input", "worker_start", "checkpoint", "evaluation", "gc", "compilation", "communication"),
     *("redundant_sync", "stage_imbalance", "pipeline_bubble", "imbalance", "host_bound"),
     *("oversubscription", "cpu_contention", "slowdown", "memory_growth", "rollout", "other"),
+    *("startup", "host_sync", "debug_setting", "buffer_broadcast"),
 )
 """Of bottlenecks."""
 
@@ -93,19 +102,28 @@ def bottlenecks(analysis: Analysis, findings: list[Finding]) -> list[Bottleneck]
     found = [each for rule in BOTTLENECKS for each in rule(analysis, slow)]
     # A neighbour can at most double a loss, while spare threads spin and slow everything.
     reach = {"oversubscription": math.inf, "cpu_contention": 2}
-    explained = max((reach[e.cause] * e.share for e in found if e.cause in reach), default=0)
+    explained = max((reach[e.cause] * (e.share or 0) for e in found if e.cause in reach), default=0)
     table = analysis.every_step
     throughout = [[int(table.first[0]), int(table.last[-1])]] if len(table) else []
     return [
         replace(each, id=each.cause, spells=each.spells or throughout)
-        for each in sorted(found, key=lambda each: -each.share)
-        if each.cause not in _SYMPTOMS or each.share > explained
+        for each in sorted(found, key=lambda each: -(each.share or 0))
+        if each.cause not in _SYMPTOMS or (each.share or 0) > explained
     ]
 
 
 def diagnose(analysis: Analysis) -> list[Finding]:
     """One explanation of why the job stopped, and then every reason why it was slow."""
-    return why_it_stopped(analysis) + [each for rule in WHY_IT_IS_SLOW for each in rule(analysis)]
+    slow = [each for rule in WHY_IT_IS_SLOW for each in rule(analysis)]
+    differences = (slow and profiles.summarize(analysis)) or {"differences": []}
+    for finding in slow:
+        finding.evidence += [
+            f"In the profile, rank {each['rank']} spends {words.seconds(each['seconds_per_step'])} a step "
+            f"more than its peers in {each['name']}{' of ' + each['module'] if each['module'] else ''}."
+            for each in differences["differences"]
+            if each["rank"] in finding.ranks
+        ][: words.FEW]
+    return why_it_stopped(analysis) + slow
 
 
 def why_it_stopped(analysis: Analysis) -> list[Finding]:

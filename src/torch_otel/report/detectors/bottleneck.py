@@ -18,21 +18,25 @@ from torch_otel.report.facts.steps.savings import Saving
 @public
 @dataclass
 class Bottleneck:
-    """What slows a whole job, with no rank at fault. Its fields are released JSON keys.
-
-    `summary` can stand alone, since the first one's may be the verdict.
-    """
+    """What slows a whole job, with no rank at fault. Its fields are released JSON keys."""
 
     cause: str
-    share: float
-    """Of the run's wall time, what the fix would win back."""
+    """What takes the time."""
+    share: float | None
+    """Of the run's wall time, what the fix would win back. For `startup`, of the whole job. Null where that
+    can't be measured."""
     ranks: list[int]
+    """Those that spend the time."""
     summary: str
+    """What is wrong, and its price."""
     evidence: list[str]
+    """Sentences that say what it rests on."""
     advice: str
+    """What to change."""
     where: Place | None = None
+    """The line to change, if one stands out."""
     id: str = ""
-    """It stays the same as the run grows."""
+    """A name that stays the same as the run grows."""
     spells: Sequence[Sequence[int]] = ()
     """The first and last step of each range in which it held."""
     active: bool = True
@@ -55,6 +59,8 @@ def from_saving(
 
 def is_worth_fixing(saving: Saving, least_times: int = thresholds.RECURRING) -> bool:
     """`least_times` is in how many steps it must happen."""
+    if saving.is_sample:  # somebody chose those few steps as typical
+        return saving.share >= thresholds.BOTTLENECK_SHARE
     if saving.steps < thresholds.LEAST_STEPS or saving.share < thresholds.BOTTLENECK_SHARE:
         return False
     # One long pause on a busy host is no habit, however small the other steps' part is.

@@ -19,30 +19,36 @@ from torch_otel.report.facts.places import Place
 @public
 @dataclass
 class Finding:
-    """A fault, and the ranks that have it. Its fields and `details` are released JSON keys.
-
-    `summary` is one sentence that can stand alone, since the first finding's is the verdict.
-    """
+    """A fault, and the ranks that have it. Its fields and `details` are released JSON keys."""
 
     kind: str
+    """`straggler`, `hang`, `mismatch` or `failure`."""
     ranks: list[int]
+    """Those at fault."""
     hosts: list[str]
+    """Those that they run on."""
     cause: str
+    """One of those of its kind."""
     summary: str
+    """One sentence that can stand alone."""
     advice: str
+    """What to do next."""
     evidence: list[str] = field(default_factory=list)
+    """Sentences that say what it rests on."""
     step: int | None = None
+    """The step that it happened in, if it was in one."""
     stacks: dict[str, str] = field(default_factory=dict)
-    """By rank."""
+    """By rank, as Python prints them."""
     details: dict[str, Any] = field(default_factory=dict)
+    """Further keys of its kind. The JSON has them beside the others."""
     pattern: str | None = None
     """A known way for a job to go wrong that the evidence fits."""
     where: dict[str, Place] | None = None
-    """By rank."""
+    """By rank, the line that it was at."""
     same_stack: dict[str, list[int]] = field(default_factory=dict)
     """For each of `stacks`, the ranks at fault that have it."""
     id: str = ""
-    """It stays the same as the run grows."""
+    """A name that stays the same as the run grows."""
     spells: Sequence[Sequence[int]] = ()
     """The first and last step of each range in which it held."""
     active: bool = True

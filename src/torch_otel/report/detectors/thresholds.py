@@ -63,6 +63,10 @@ PLACE_SHARE = 0.25
 """A line is named only if it holds this much of the loss. Otherwise the loss is spread over many."""
 HOST_PACED_SHARE = 2 / 3
 """A pass that reads a value back looks idle too, so the host must set the pace of more than one pass."""
+MANY_READS = 8
+"""Any loop reads a few values back in a step: its loss, a norm, a count."""
+LONG_SET_UP_S = 15.0
+"""Building a model or opening a dataset takes less, however short the job is."""
 FEW_STEPS = 8
 """Fewer steps, or readings of memory, can't show a trend or that the slowest rank changes."""
 LEAK_BYTES = 128 << 20

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from torch_otel.model import names
+from torch_otel.model.profile_request import PROFILED
 from torch_otel.report import arrays, words
 from torch_otel.report.collected.run import EVERY_STEP
-from torch_otel.report.detectors import thresholds
+from torch_otel.report.detectors import correctness, thresholds
 from torch_otel.report.detectors.bottleneck import at
 from torch_otel.report.detectors.bottlenecks import cores
-from torch_otel.report.facts import Analysis
+from torch_otel.report.facts import Analysis, profiles
 from torch_otel.report.facts.steps import coverage
 from torch_otel.report.facts.stops import stacks
 from torch_otel.report.facts.stops.endings import standing_stalls, without_exit
@@ -20,6 +21,12 @@ from torch_otel.report.sources.attempts import Loaded
 
 HEALTHY = "No rank is at fault: no straggler, hang, mismatch or failure."
 STILL_RUNNING = "The job is still running, or was killed."
+_CANNOT_TELL = {
+    "dumps": "Flight Recorder's dumps show who waits for whom. They can't say what an absent rank was "
+    "doing, which step it was in, or where the time went.",
+    "traces": "A profiler's trace has a few steps, which it slows. It can't show the rest of the run, "
+    "lines of code, throughput, or whether the job trains correctly.",
+}
 _UNMEASURED = {
     "cuda_graph": "collectives may have run inside a CUDA graph, where waiting can't be told from work",
     "no_device_timing": "the device was not timed, so waiting can't be told from work",
@@ -29,6 +36,8 @@ _UNMEASURED = {
 def without_findings(analysis: Analysis, loaded: Loaded) -> str:
     """An all-clear, but only as far as the data goes."""
     run = loaded.run
+    if run.source == "dumps":
+        return "These dumps show no call that a rank is waiting in, and no mismatch."
     if failed := _device_error(analysis):
         return f"{_ended(loaded)}{failed}"
     if (
@@ -103,21 +112,26 @@ def _unmeasured(analysis: Analysis) -> str | None:
     if library := analysis.run.unseen_communication:
         return f"the job uses {library}, in which waiting can't be told from work"
     for rank in analysis.run.ranks.values():
-        count = sum(rank.unmeasured.values())
+        reasons = {why: n for why, n in rank.unmeasured.items() if why != PROFILED}
+        count = sum(reasons.values())
         if count > max(thresholds.UNMEASURED_SHARE * analysis.steps, thresholds.WARM_UP_STEPS):
-            reason = max(rank.unmeasured, key=rank.unmeasured.__getitem__)
+            reason = max(reasons, key=reasons.__getitem__)
             return f"in {count:.0f} steps {_UNMEASURED.get(reason, 'waiting could not be told from work')}"
     return None
 
 
 def notes(analysis: Analysis, loaded: Loaded) -> list[str]:
     run, lines = loaded.run, loaded.first_notes(8)
+    if run.source != "telemetry":
+        absent = [f"There is no file from {words.rank_list(run.missing_ranks)}."]
+        return [*lines, *absent * bool(run.missing_ranks), _CANNOT_TELL[run.source]]
     if missing := run.missing_ranks:
         lines.append(f"There is no data from {words.rank_list(missing)}, of {run.world_size}.")
         if analysis.steps:
             lines.append("The budget counts waiting for a rank with no data as communication.")
     lines += filter(None, [_device_error(analysis), _missing_steps(analysis)])
     lines += [*_idle(analysis), *cores.lesser_waits(analysis)]
+    lines += [*correctness.notes(analysis), *profiles.refusals(analysis)]
     if summarized := coverage.of(analysis)[0].summarized:
         lines.append(
             f"{summarized} earlier steps were judged from roll-ups, which blur a spell's ends."

@@ -48,7 +48,11 @@ class Analysis:
     @cached_property
     def table(self) -> Table:
         """The steps that can be compared between ranks."""
-        return self.every_step.only(self.run.ranks)
+        table = self.every_step.only(self.run.ranks)
+        profiled = (e for rank in self.run.ranks.values() for e in rank.entries("profile"))
+        for first, last in {(e["first"], e["last"]) for e in profiled if e["kind"] == "disturbed"}:
+            table = table.where((table.first < first) | (table.last > last))
+        return table
 
     @cached_property
     def waits(self) -> waiting.Waits:

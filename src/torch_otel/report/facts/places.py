@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import PurePath
 from statistics import median
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch_otel.model import names
 from torch_otel.model.public import public
+from torch_otel.report import words
 from torch_otel.report.collected.run import Run
 
 
@@ -44,6 +45,10 @@ class Interruption(NamedTuple):
     guard: str | None
 
 
+def named_in(entry: dict[str, Any], key: str = "place") -> Place | None:
+    return Place.of(entry[key]) if entry.get(key) else None
+
+
 def sampled_as(cause: str) -> list[str]:
     """The activities that make up one of `names.OWN_TIME`, or `communication`."""
     return {"other": ["other", "preparing"], "communication": ["waiting"]}.get(cause, [cause])
@@ -62,12 +67,24 @@ def costliest(
     run: Run, ranks: Collection[int], activities: Collection[str], least: float
 ) -> Place | None:
     """None unless the mean rank spends at least this share of its time there."""
+    return _largest(mean_shares(run, ranks, activities), least)
+
+
+def mean_shares(
+    run: Run, ranks: Collection[int], activities: Collection[str]
+) -> dict[Place, float]:
     found: dict[Place, float] = defaultdict(float)
     sampled = [rank for rank in ranks if run.ranks[rank].places]
     for rank in sampled:
         for place, share in shares(run, rank, activities).items():
             found[place] += share / len(sampled)
-    return _largest(found, least)
+    return found
+
+
+def inside_compute(run: Run) -> list[dict[str, Any]]:
+    """The costliest first. A share is of the mean rank's time."""
+    found = Counter(mean_shares(run, run.ranks, names.COMPUTE)).most_common(words.SEVERAL)
+    return [{"share": min(share, 1.0), "where": place._asdict()} for place, share in found]
 
 
 def most_different(

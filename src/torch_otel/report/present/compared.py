@@ -9,6 +9,7 @@ from rich.text import Text
 
 from torch_otel.report import compare, words
 from torch_otel.report.compare.side import Side
+from torch_otel.report.facts import profiles
 from torch_otel.report.facts.places import Place
 from torch_otel.report.present import blocks, charts, page, prose, summary
 from torch_otel.report.present.blocks import tabulate, text
@@ -23,11 +24,30 @@ _VISIBLE = 0.001
 def summarize(baseline: Side, candidate: Side) -> Json:
     found = compare.compare(baseline, candidate)
     for name, side in zip(_SIDES, (baseline, candidate), strict=True):
-        findings, bottlenecks, _ = summary.diagnose(side.analysis, side.loaded)
-        said = [each.summary for each in findings] + [each.summary for each in bottlenecks]
+        findings, bottlenecks, _, faults = summary.diagnose(side.analysis, side.loaded)
+        said = [each.summary for kind in (faults, findings, bottlenecks) for each in kind]
         found[name]["diagnosis"] = said
+    found["operators"] = _operators(
+        *(profiles.summarize(s.analysis) for s in (baseline, candidate))
+    )
     failed = "The candidate did not end well, so these are its steps until then. "
     return {"verdict": failed * found["candidate"]["failed"] + _verdict(found), **found}
+
+
+def _operators(baseline: Json | None, candidate: Json | None) -> list[Json] | None:
+    """Those that changed most, where both runs have a profile. A change is a share of the step."""
+    if not (baseline and candidate):
+        return None
+    old, new = (
+        {e["name"]: e["seconds_per_step"] for e in p["operators"]} for p in (baseline, candidate)
+    )
+    found = [
+        {"name": name, "baseline": before, "candidate": after, "change": change}
+        for name in old | new
+        for before, after in [(old.get(name, 0.0), new.get(name, 0.0))]
+        if abs(change := (after - before) / baseline["seconds_per_step"]) >= 10 * _VISIBLE
+    ]
+    return sorted(found, key=lambda each: -abs(each["change"]))[: words.SEVERAL]
 
 
 def is_too_noisy(found: Json) -> bool:
@@ -126,6 +146,12 @@ def _tables(found: Json) -> list[Table]:
         ),
         table("Waiting by group", "call", groups, "From traced steps."),
         table("Lines", "line", lines, "From samples of the stack, so they are rough."),
+        table(
+            "Operators",
+            "operator",
+            [(e["name"], e) for e in found["operators"] or ()],
+            "From each run's profile.",
+        ),
         Table("What differed", ["setting", *_SIDES], differences, 3),
     ]
 

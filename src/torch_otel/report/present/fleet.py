@@ -16,12 +16,15 @@ from torch_otel.report.present.summary import Json
 from torch_otel.report.present.tables import Table
 
 SILENT_AFTER_S = 300.0
+WHILE_IT_RUNS = ("straggler", "bottleneck", "correctness")
+"""The kinds that don't stop a job."""
 _OF_A_HOST = ("cpu_contention", "oversubscription", "memory_growth")
 
 
 def entries(report: Json, run: Run) -> list[Json]:
     """Its findings and bottlenecks, each with a `kind`, `hosts` and `share`. Most bottlenecks blame no host."""
-    return [{"share": None, **each} for each in report["findings"]] + [
+    faults = [{**each, "kind": "correctness", "hosts": []} for each in report["correctness"]]
+    return [{"share": None, **each} for each in (*faults, *report["findings"])] + [
         {
             **each,
             "kind": "bottleneck",
@@ -42,9 +45,7 @@ def wasted(report: Json) -> dict[str, float]:
 def card(report: Json, run: Run, quiet_s: float) -> Json:
     """One of `runs` in `runs --json`. `quiet_s` is the time since the job was last heard of."""
     found = entries(report, run)
-    stop = next(
-        (each["kind"] for each in found if each["kind"] not in ("straggler", "bottleneck")), None
-    )
+    stop = next((each["kind"] for each in found if each["kind"] not in WHILE_IT_RUNS), None)
     if stop:
         state = "failed" if run.has_ended or stop == "failure" else "hung"
     elif run.was_signalled or run.has_ended:

@@ -56,6 +56,7 @@ def render(report: Json, analysis: Analysis) -> str:
         distribution=None if few else overview.step_time(report),
         heat=_heat(report),
         roles=overview.roles(report),
+        inside=[tables.compute(report), *tables.profile(report.get("profile"))],
         details=[tables.collectives(report), tables.throughput(report)],
         plan_lines=prose.plan_lines(plan) if plan else [],
         plan_tables=[tables.plan_memory(plan), tables.plan_tables(plan)] if plan else [],

@@ -12,14 +12,17 @@ _PAST_START_UP = 200
 
 
 def entries(report: Json) -> list[Json]:
-    """The findings and the bottlenecks in one shape, with the verdict's first."""
+    """The faults, findings and bottlenecks in one shape, with the verdict's first."""
     bottlenecks = [{**each, "kind": "bottleneck", "stacks": {}} for each in report["bottlenecks"]]
+    faults = [{**e, "kind": "correctness", "stacks": {}} for e in report.get("correctness", ())]
     earlier = [each for restart in report["restarts"] for each in restart["findings"]]
     leading = [each for each in earlier if report["verdict"].endswith(each["summary"])][-1:]
     found = [
         {**each, "lines": _lines_of_code(each), "stacks": _stacks(each)}
-        for each in (*report["findings"], *leading, *bottlenecks)
+        for each in (*faults, *report["findings"], *leading, *bottlenecks)
     ]
+    if faults:
+        return [{**found[0], "summary": report["verdict"]}, *found[1:]]
     found.sort(key=lambda each: not report["verdict"].endswith(each["summary"]))
     if found and report["verdict"].endswith(found[0]["summary"]):
         found[0]["summary"] = report["verdict"]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch_otel.model import names
 from torch_otel.report import words
+from torch_otel.report.facts.places import Place
 from torch_otel.report.present.summary import Json
 
 MOST_RANKS = 16
@@ -134,6 +135,49 @@ def _group(group: Json) -> str:
         else f"{group['ranks'][:20].rpartition(',')[0]},..."
     )
     return f"{role}{'?' if group['inferred'] else ''} {members}"
+
+
+def compute(report: Json, most: int | None = None) -> Table:
+    rows = [
+        [
+            f"{place.function} at {place}",
+            words.first_line(place.code or "", 48),
+            f"{e['share']:.0%}",
+        ]
+        for e in report.get("compute", ())[:most]
+        if e["share"] >= 0.005 and (place := Place.of(e["where"]))
+    ]
+    footer = "Shares of the run, from samples of the stack."
+    return Table("Inside compute", ["where", "code", "share"], rows, 2, footer)
+
+
+def profile(found: Json | None, most: int = words.SEVERAL) -> list[Table]:
+    def row(entry: Json) -> list[str]:
+        name = words.first_line(entry["name"], 60)
+        return [name, words.seconds(entry["seconds_per_step"]), f"{entry['share']:.0%}"]
+
+    if not found:
+        return []
+    taken = f"From {words.count(len(found['steps']), 'profiled step')} of {words.rank_list(found['ranks'])}."
+    beyond = [[str(e["rank"]), e["module"] or "-", *row(e)] for e in found["differences"][:most]]
+    footers = {
+        "operators": f"{taken} Each has its own time, without that of those inside it.",
+        "modules": "Forward and backward together.",
+        "kernels": "Shares are of all kernels' time.",
+    }
+    return [
+        Table("Beyond its peers", ["rank", "module", "in", "a step", "share"], beyond, 3),
+        *(
+            Table(
+                kind.title(),
+                [kind[:-1], "a step", "share"],
+                list(map(row, (found[kind] or [])[:most])),
+                1,
+                footer,
+            )
+            for kind, footer in footers.items()
+        ),
+    ]
 
 
 def plan_memory(plan: Json, most: int | None = MOST_RANKS) -> Table:

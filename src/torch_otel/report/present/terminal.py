@@ -73,6 +73,9 @@ def _figures(report: Json, width: int | None, *, whole: bool) -> Iterator[Block]
     if whole:
         shown[0] = tables.step_time(report, whole=True)
         shown += tables.collectives(report, whole=True), tables.throughput(report)
+        shown += tables.compute(report), *tables.profile(report.get("profile"))
+    elif not report["findings"]:
+        shown += tables.profile(report.get("profile"), words.FEW) or [tables.compute(report, 3)]
     for table in shown:
         yield from tabulate(table, width)
     if plan := report["torchrec"]:

@@ -22,7 +22,7 @@ NOT_OTLP = "was skipped: it is not OTLP data."
 def data_files(folders: list[Path], on_problem: Callable[[str], object]) -> list[Path]:
     """Links are followed, and a file that several paths lead to is listed once."""
     found: dict[Path, Path] = {}
-    for path in _walk(folders, on_problem):
+    for path in walk(folders, on_problem):
         is_data = _DATA_FILE.search(path.name) and not _OWN_METRICS.search(path.name)
         if is_data and not path.name.startswith("._") and path.is_file():  # macOS adds ._ files
             found.setdefault(path.resolve(), path)
@@ -60,7 +60,7 @@ def is_unrelated(path: Path) -> bool:
     return not '{"resourceSpans":'.startswith(head)
 
 
-def _walk(folders: list[Path], on_problem: Callable[[str], object]) -> Iterator[Path]:
+def walk(folders: list[Path], on_problem: Callable[[str], object]) -> Iterator[Path]:
     def refused(error: OSError) -> None:
         on_problem(f"{error.filename} was skipped: {error.strerror}.")
 
@@ -72,6 +72,8 @@ def _walk(folders: list[Path], on_problem: Callable[[str], object]) -> Iterator[
                 continue
             visited.add(real)
             children.sort()
+            if any(map(_OWN_FILE.match, names)) and "profiles" in children:
+                children.remove("profiles")  # the ranks have summed those up
             for path in (Path(parent, name) for name in names):
                 if path.is_symlink() and not os.path.exists(path):
                     on_problem(f"{path} was skipped: it is a link that leads nowhere.")

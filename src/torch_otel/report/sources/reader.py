@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from torch_otel.model import names
-from torch_otel.report.collected.run import Wanted
+from torch_otel.report.collected.run import EVERY_STEP, Wanted
 from torch_otel.report.errors import InputError
+from torch_otel.report.sources import other_tools
 from torch_otel.report.sources.attempts import CLOCK_SKEW_NS, Attempts, Loaded
 from torch_otel.report.sources.files import Files, OnProgress
 from torch_otel.report.sources.growing_files import GrowingFiles
@@ -31,6 +32,12 @@ def load(
 ) -> Loaded:
     """The run or attempt whose id begins with `wanted`, or else the newest. Raises `InputError`."""
     listed = [sources] if isinstance(sources, str) else sources
+    if not any(map(_is_url, listed)) and (
+        found := other_tools.load(list(map(_existing, listed)), ", ".join(listed))
+    ):
+        if wanted or keeping.steps != EVERY_STEP:
+            raise InputError("--run and --steps don't apply to dumps or a profiler's traces")
+        return found
     reader = Reader(listed, wanted, headers or {}, lookback_s, keeping=keeping)
     reader.read(on_progress)
     return reader.loaded()
@@ -49,7 +56,7 @@ class Reader:
         live: bool = False,
         keeping: Wanted = Wanted(),  # noqa: B008
     ) -> None:
-        urls = [each for each in sources if re.match(r"https?://", each, re.IGNORECASE)]
+        urls = list(filter(_is_url, sources))
         self._jaegers = [Jaeger(url, dict(headers), lookback_s) for url in urls]
         self._paths = [_existing(each) for each in sources if each not in urls]
         self._name = ", ".join([*map(str, self._paths), *(each.url for each in self._jaegers)])
@@ -97,6 +104,10 @@ class Reader:
         slowest = max(min(working, default=run.end), max(working, default=0) - CLOCK_SKEW_NS)
         set_back = min((rank.clock_shift for rank in run.ranks.values()), default=0)
         return max(slowest, run.start) + set_back - _ARRIVES_WITHIN_NS
+
+
+def _is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
 
 
 def _existing(source: str) -> Path:

@@ -166,15 +166,22 @@ def test_spare_threads_are_a_bottleneck_only_where_they_contend(threads, queued,
 
 
 @pytest.mark.parametrize(
-    ("idle", "code", "found"),
-    [(0.095, "layer(x)", True), (0.04, "layer(x)", False), (0.095, "loss.item()", False)],
+    ("idle", "reads", "causes"),
+    [
+        (0.095, 0, {"host_bound"}),
+        (0.04, 0, set()),
+        (0.095, 20, {"host_sync"}),
+        (0.04, 2, set()),
+        (0.001, 20, set()),
+    ],
 )
-def test_the_host_must_set_the_pace_of_most_of_the_step(idle, code, found):
-    notes = {names.RUN_PLACES: [place("forward", 0.5, 7, code)]}
-    assert (
-        "host_bound"
-        in shares(run(notes=lambda step, rank: notes, details=everywhere(device_idle=idle)))
-    ) == found
+def test_the_host_must_set_the_pace_of_most_of_the_step_and_not_by_reading_back(
+    idle, reads, causes
+):
+    entry = {"calls": 10 * reads, "steps": 10, "waited": 0.5, "lost": 0.3, "place": None}
+    notes = {names.RUN_OBSERVED + "reads": [json.dumps(entry)]}
+    found = shares(run(notes=lambda step, rank: notes, details=everywhere(device_idle=idle)))
+    assert found.keys() == causes
 
 
 def test_a_stragglers_line_is_where_it_differs_and_not_where_it_spends_most():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from opentelemetry.instrumentation.pytorch import checks
 from opentelemetry.instrumentation.pytorch.loop import (
     checkpoints,
     compiling,
@@ -14,6 +15,9 @@ from opentelemetry.instrumentation.pytorch.loop import (
     optimizers,
     phases,
     pipelines,
+    profiling,
+    reads,
+    switches,
     trainers,
 )
 
@@ -34,5 +38,9 @@ def install(probe: Probe) -> None:
         checkpoints,
         compiling,
         trainers,
+        checks,
+        switches,
+        reads,
+        profiling,
     ):
         part.install(probe)

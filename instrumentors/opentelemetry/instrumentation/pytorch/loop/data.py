@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from opentelemetry.instrumentation.pytorch.checks import Checks
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import batches
 from torch.utils.data import dataloader
@@ -104,6 +105,8 @@ def _fetch(
         if packed:
             loader.options[_PACKED] = True
         no_grad = not torch.is_grad_enabled()
+        if found and not no_grad and (checks := Checks.current):
+            checks.fetched(call.result)
         loop.end_fetch(
             loader, start, call.error, samples, tokens, opening=opening, under_no_grad=no_grad
         )

@@ -27,7 +27,7 @@ def install(probe: Probe) -> None:
             seen.add(engine)
             for group, role in _groups(engine):
                 roles.declare(group, role, "deepspeed")
-        passes.begin(engine.module)
+        passes.begin(engine.module, (call.args[1:], call.keywords))
         try:
             yield
         finally:

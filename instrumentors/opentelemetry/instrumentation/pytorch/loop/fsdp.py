@@ -32,7 +32,7 @@ def install(probe: Probe) -> None:
 
     def root_pre_forward(call: Call) -> None:
         if call.args[0]._state_ctx.iter_forward_root is None:
-            passes.begin(call.args[0])
+            passes.begin(call.args[0], call.args[2:])
 
     def end_forward(call: Call) -> None:
         passes.end(call.args[0])

@@ -43,7 +43,7 @@ def install(probe: Probe) -> None:
                     parts = [part for part in path.split(".") if part not in _WRAPPERS]
                     module_names[module._handle] = ".".join(parts)
                     _declare_roles(module)
-        passes.begin(root)
+        passes.begin(root, call.args[2:])
 
     def post_forward(call: Call) -> Iterator[None]:
         yield

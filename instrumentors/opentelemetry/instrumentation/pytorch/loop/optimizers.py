@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from opentelemetry.instrumentation.pytorch.checks import Checks
 from opentelemetry.instrumentation.pytorch.dynamo import skip_frame
 from torch.optim import optimizer as optim
 
@@ -67,6 +68,8 @@ def install(probe: Probe) -> None:
 
     @guarded
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if checks := Checks.current:
+            checks.replicas.updated(lambda: _parameters(optimizer))
         if not _local.in_wrapper:
             loop = probe.loop
             track(optimizer)  # one that was unpickled or copied has run no constructor

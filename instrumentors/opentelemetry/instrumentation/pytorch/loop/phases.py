@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from opentelemetry.instrumentation.pytorch import modules
+from opentelemetry.instrumentation.pytorch.checks import Checks
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import flops
 
@@ -77,6 +78,10 @@ def install(probe: Probe) -> None:
             after_loss = any(map(_was_computed_after_forward, losses))
             if phase := loop.enter("backward", after_loss=after_loss):
                 note_resources()
+            # Outside a phase it may be a pipeline that is inferring shapes, from uninitialized inputs.
+            is_training = phase or (loop.in_phase and torch._C._current_graph_task_id() < 0)
+            if losses and is_training and (checks := Checks.current):
+                checks.before_backward(losses[0])
         entered = loop.enter_autograd()
         try:
             yield
@@ -124,9 +129,11 @@ class ForwardPasses:
         self._probe, self._local = probe, _Local()
         self._has_estimate = False
 
-    def begin(self, root: object) -> None:
+    def begin(self, root: object, inputs: object) -> None:
         loop = self._probe.loop
         training = torch.is_grad_enabled() and modules.is_training(root) is not False
+        if training and (checks := Checks.current):
+            checks.before_forward(inputs)
         if (training or loop.in_declared_step) and (phase := loop.enter("forward")):
             self._local.running = id(root), phase
             if not self._has_estimate:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 
 from torch_otel.model import names
@@ -17,11 +15,10 @@ from torch_otel.report.detectors.bottleneck import (
     line_of,
     mainly_at,
 )
+from torch_otel.report.detectors.bottlenecks import host_syncs
 from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.steps import savings
 from torch_otel.report.facts.steps.table import Table
-
-_READS_BACK = re.compile(r"\.(item|cpu|tolist|numpy)\(|synchronize\(")
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
@@ -32,8 +29,8 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     place = line_of(analysis, saving, names.COMPUTE)
     if saving.seconds < thresholds.HOST_PACED_SHARE * compute.seconds:
         return []
-    if place and (place.code is None or _READS_BACK.search(place.code)):
-        return []  # the host was waiting for the device there, or may have been
+    if host_syncs.find(analysis, stragglers):
+        return []  # that is why the device is idle
     return [
         from_saving(
             "host_bound",
@@ -44,7 +41,9 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             [
                 f"In {saving.seconds / compute.seconds:.0%} of forward, backward and the optimizer, the GPU "
                 "had finished by the time that the host had.",
-                "The kernels that ran in those stretches can't be seen, so this is an upper bound.",
+                "The profiler slows the host, so this is an upper bound."
+                if saving.is_sample
+                else "The kernels that ran in those stretches can't be seen, so this is an upper bound.",
             ],
             "Use larger batches, torch.compile or CUDA graphs, and a fused optimizer. "
             "Move Python work out of the model, and look for lines that read a value back from the GPU.",

@@ -19,7 +19,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     share = seconds / 2 / replay.replayed * analysis.steady_share
     # Smaller microbatches run less efficiently, so this gain is a bound and must be clearly more
     # than others need. That goes for a heavy stage too, whose evidence has this figure.
-    heavy = (each.share for each in stage_imbalance.find(analysis, stragglers))
+    heavy = (each.share or 0 for each in stage_imbalance.find(analysis, stragglers))
     least = max(heavy, default=thresholds.BOTTLENECK_SHARE) + thresholds.GAIN_ACCURACY
     if share < least or seconds < thresholds.LATE_S:
         return []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from torch_otel.model import names
 from torch_otel.report import words
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import (
@@ -14,7 +15,7 @@ from torch_otel.report.detectors.bottleneck import (
     line_of,
     who_does,
 )
-from torch_otel.report.facts import Analysis
+from torch_otel.report.facts import Analysis, places
 from torch_otel.report.facts.steps import savings
 from torch_otel.report.facts.steps.loaders import Loader
 
@@ -34,10 +35,27 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             saving,
             f"Waiting for data took {saving.share:.0%}: {who_does(analysis, saving.ranks, 'wait')} "
             f"{words.seconds(wait)} a step{at(place)}. Loading ahead of the model would win that back.",
-            [f"A step takes {words.seconds(step)} with that wait.", str(loader)],
+            [
+                f"A step takes {words.seconds(step)} with that wait.",
+                str(loader),
+                *_loading(analysis, saving.ranks),
+            ],
             _advice(loader, step / max(step - wait, thresholds.LATE_S)),
             place,
         )
+    ]
+
+
+def _loading(analysis: Analysis, ranks: list[int]) -> list[str]:
+    """Where the making of batches goes, in the ranks and their workers."""
+    parts = {part: places.mean_shares(analysis.run, ranks, [part]) for part in names.LOADING}
+    totals = {part: sum(found.values()) for part, found in parts.items()}
+    return [
+        f"{totals[part] / sum(totals.values()):.0%} of the loader's time goes to {part.replace('_', ' ')}, "
+        f"mainly in {place.function}{at(place)}."
+        for part in sorted(totals, key=totals.__getitem__, reverse=True)
+        if totals[part] > thresholds.BOTTLENECK_SHARE / 2 * sum(totals.values())
+        for place in [max(parts[part], key=parts[part].__getitem__)]
     ]
 
 

@@ -27,7 +27,7 @@ _IN_COMPUTE = (
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     """Each segment trains another model, so it is held only against its own start."""
     found = filter(None, (_in_segment(analysis, stragglers, each) for each in analysis.segments))
-    return sorted(found, key=lambda each: -each.share)[:1]
+    return sorted(found, key=lambda each: -(each.share or 0))[:1]
 
 
 def _in_segment(analysis: Analysis, stragglers: list[int], segment: range) -> Bottleneck | None:

@@ -32,7 +32,9 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     if work[heaviest] - mean < thresholds.LATE_S or not _is_always_heavy(analysis, heaviest):
         return []
     share, if_removed = gain(dict.fromkeys(work, mean)), gain({heaviest: others})
-    if share < thresholds.BOTTLENECK_SHARE:
+    # Work that comes in one lump holds the others up wherever the layers are.
+    is_a_lump = share < thresholds.BOTTLENECK_SHARE / 2 and if_removed >= thresholds.EXPOSED_SHARE
+    if share < thresholds.BOTTLENECK_SHARE and not is_a_lump:
         return []
     ranks, to_move = layout.ranks_of(heaviest), work[heaviest] - mean
     evidence = [
@@ -42,6 +44,13 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
         )
         + (", and so on." if len(work) > words.SEVERAL else "."),
     ]
+    if is_a_lump:
+        summary = (
+            f"Pipeline stage {heaviest} ({words.rank_list(ranks)}) takes {words.seconds(extra)} a step more "
+            f"than a typical stage. Removing that would win back {if_removed:.0%}, and moving layers would not."
+        )
+        advice = f"Look for what stage {heaviest} does once a step, or in only some microbatches."
+        return [Bottleneck("stage_imbalance", if_removed, ranks, summary, evidence, advice)]
     balancing = f"Balancing the stages would win back {share:.0%} of the run."
     if extra < to_move:  # no one stage stands out above the rest
         heavy = [rank for stage in work if work[stage] > mean for rank in layout.ranks_of(stage)]

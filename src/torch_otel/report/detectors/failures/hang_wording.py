@@ -37,7 +37,9 @@ def describe(
     spans = [stalls[rank].span for rank in (*own, *stalls)]
     spans += filter(None, map(standing_error, run.ranks.values()))
     step = step_of(analysis, next((s for s in spans if names.STEP_NUMBER in s.attributes), None))
-    for rank, found in own.items():
+    if run.source == "dumps":
+        advice = _without_stacks(advice)
+    for rank, found in own.items() if run.source != "dumps" else ():
         phase = f", in {found[names.STEP_PHASE]}" if names.STEP_PHASE in found else ""
         reason = (
             f", explained by {found[names.STALL_REASON]}" if names.STALL_REASON in found else ""
@@ -60,11 +62,18 @@ def describe(
         {
             str(rank): stack
             for rank, stack in sorted(stacks_of(run, ranks, stalls).items())[: words.FEW]
+            if stack or run.source != "dumps"
         },
         {"operation": call.operation, "group": call.group, "sequence": call.sequence}
         if call
         else {},
     )
+
+
+def _without_stacks(advice: str) -> str:
+    """A dump has at most the stack of a call, and not that of what the rank did in its place."""
+    kept = advice.partition("Read the stack")[0].partition(" The stack below")[0]
+    return kept or "Read that rank's log, or run the job under torch-otel to get its stack."
 
 
 def stacks_of(run: Run, ranks: set[int], stalls: dict[int, Stall]) -> dict[int, str]:

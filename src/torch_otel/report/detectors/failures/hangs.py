@@ -69,7 +69,7 @@ def _patience(analysis: Analysis) -> float:
 
 def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadlock: bool) -> Finding:
     run, (stalls, waiting, absent) = analysis.run, state
-    missed = next(call for call, ranks in absent.items() if ranks & origins)
+    missed = max(absent, key=lambda call: len(absent[call] & origins))
     waiters = [rank for rank, call in waiting.items() if call == missed]
     evidence = [f"{words.sentence(words.rank_list(waiters))} arrived there and waited."]
     for call, ranks in list(absent.items())[: words.SEVERAL]:

@@ -1,7 +1,7 @@
 """Runs traced steps again with changed durations, to put a price on each delay.
 
 The method is that of "Understanding Stragglers in Large Model Training Using What-if Analysis"
-(arXiv 2505.05713). docs/layout.md describes it.
+(arXiv 2505.05713). docs/reference/layouts.md describes it.
 """
 
 from __future__ import annotations

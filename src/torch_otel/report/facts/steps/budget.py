@@ -36,6 +36,7 @@ class Budget(NamedTuple):
     wall: float
     """From the first step's start to the last one's end."""
     parts: dict[str, float]
+    """The parts below, which add up to `wall`."""
     setup: float
     """Before the first step, and after the last."""
     teardown: float
@@ -43,6 +44,7 @@ class Budget(NamedTuple):
     restart: float
     """From the start of the run's first attempt to the start of this one, less the time in steps."""
     goodput: float
+    """`compute` over the sum of `wall`, `setup`, `restart` and `stalled`."""
     stalled: float = 0.0
     """For how long it has hung since its last step."""
 

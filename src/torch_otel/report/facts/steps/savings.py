@@ -26,6 +26,8 @@ class Saving(NamedTuple):
     """Of the run's wall time."""
     ranks: list[int]
     """Those that spend at least half as long on it as the rank that spends most."""
+    is_sample: bool = False
+    """The steps are a profiler's, which has warmed up before them."""
 
     @property
     def seconds(self) -> float:
@@ -54,7 +56,8 @@ def of(
     A step is as long as its busiest rank makes it, so only that rank's time is saved. A pipeline's
     stages run one after another, so there any rank's is.
     """
-    table = analysis.table.since(since).without(apart)
+    is_sample = analysis.run.source == "traces"
+    table = analysis.table.since(since * (not is_sample)).without(apart)
     spent, busy = part(table) if part else table[column], table["own"] + table["interrupted"]
     saved = arrays.most(spent)
     if not analysis.layout.stages:
@@ -64,4 +67,4 @@ def of(
     by_rank = table.weights @ np.nan_to_num(spent)
     ranks = np.array(table.ranks, int)[by_rank >= by_rank.max(initial=0) / 2].tolist()
     share = float(table.weights @ saved) / (analysis.table.seconds or 1.0)
-    return Saving(table, saved, np.fmax(peaks, saved), share, ranks)
+    return Saving(table, saved, np.fmax(peaks, saved), share, ranks, is_sample)

@@ -1,0 +1,126 @@
+"""Digests of what the model is given in a few steps, by which ranks with the same batches are found.
+
+A digest is keyed with a secret that stays in the ranks, so nobody can test a guess against it.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import sys
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
+from typing import Any
+
+import torch
+from opentelemetry.instrumentation.pytorch.checks import values
+from opentelemetry.instrumentation.pytorch.checks.values import Region
+
+from torch_otel.probe import Probe, stored
+
+_FIRST_STEPS, _THEN_EVERY, _LATEST_KEPT = 8, 101, 4
+_MOST_PASSES, _MOST_PARTS = 8, 64
+_SLICES, _SLICE_BYTES = 4, 4096
+_NO_DATA = (NoneType, int, float, enum.Enum, type, torch.dtype, torch.device, torch.nn.Module)
+"""A lone number is a setting or a counter, and is the same on every rank."""
+_CODE = (FunctionType, BuiltinFunctionType, MethodType, functools.partial)
+
+
+class _Unreadable(Exception):
+    """The part that we can't read may be the one that differs."""
+
+
+class Inputs:
+    """With no wrapper to watch, a loop may yet divide its loader's batch. The loss then counts too."""
+
+    def __init__(self, probe: Probe, reader: values.Values) -> None:
+        self.has_wrapper = False
+        self._probe, self._reader = probe, reader
+        self._step = self._passes = 0
+        self._hash: Any = None
+        """Of `_step`, while all that it was given could be read."""
+        self._digests: list[tuple[int, str]] = []
+
+    def given_to_model(self, step: int, arguments: object) -> None:
+        self.has_wrapper = True
+        self.add(step, arguments)
+
+    def add(self, step: int, inputs: object) -> None:
+        self._finish_before(step)
+        if not step or (step > _FIRST_STEPS and step % _THEN_EVERY):
+            return
+        if step != self._step and (own := self._probe.process.identity).secret:
+            self._step, self._passes = step, 0
+            self._hash = hashlib.blake2b(key=own.secret.encode(), digest_size=4)
+        self._passes += 1
+        if self._hash and self._passes <= _MOST_PASSES:
+            try:
+                self._read(list(_pieces(inputs)))
+            except _Unreadable:
+                self._hash = None
+
+    def before_backward(self, step: int, loss: Any) -> None:
+        self._finish_before(step)
+        if self._hash and not self.has_wrapper and self._passes <= _MOST_PASSES:
+            loss = values.plain(loss)
+            region = None if loss is None else values.region_of(loss)
+            self._read(_slices(region) if region else [])
+
+    def _read(self, pieces: list[bytes | Region]) -> None:
+        if not (pieces and self._reader.read(pieces, self._hash.update)):
+            self._hash = None
+
+    def _finish_before(self, step: int) -> None:
+        if self._hash and step != self._step:
+            self._reader.read([], functools.partial(self._tell, self._step, self._hash))
+            self._hash = None
+
+    def _tell(self, step: int, finished: Any, _: bytes) -> None:
+        self._digests.append((step, finished.hexdigest()))
+        del self._digests[_FIRST_STEPS:-_LATEST_KEPT]
+        self._probe.process.observe("inputs", [{"digests": list(self._digests)}])
+
+
+def _pieces(inputs: object) -> Iterator[bytes | Region]:
+    pending, array = [inputs], getattr(sys.modules.get("numpy"), "ndarray", None)
+    for part in pending:
+        if stored.is_a(part, torch.Tensor):
+            if (tensor := values.plain(part)) is None:
+                raise _Unreadable
+            if tensor.numel() > 1 and (region := values.region_of(tensor)):
+                yield from _slices(region)
+        elif type(part) is array:
+            yield from _of_array(part)
+        elif type(part) is str or type(part) is bytes:
+            yield ascii(part[:_SLICE_BYTES] + part[-_SLICE_BYTES:]).encode()  # type: ignore[operator]
+        elif type(part) is list and part and set(map(type, part)) <= {int, float, str}:
+            yield ascii(part[:_SLICE_BYTES]).encode()
+        elif not stored.is_a(part, *_NO_DATA, *_CODE):
+            pending += _parts(part)
+            if len(pending) > _MOST_PARTS:
+                raise _Unreadable
+
+
+def _parts(whole: Any) -> list[object]:
+    for kind in (list, tuple):
+        if stored.is_a(whole, kind):
+            return list(kind.__getitem__(whole, slice(_MOST_PARTS + 1)))  # type: ignore[call-overload,unused-ignore]
+    if stored.is_a(whole, dict):
+        return list(dict.values(whole))
+    if fields := stored.fields(whole):
+        return list(fields.values())
+    raise _Unreadable
+
+
+def _of_array(array: Any) -> list[bytes | Region]:
+    if array.dtype.hasobject or not array.flags.forc:
+        raise _Unreadable
+    return _slices(Region(array.ctypes.data, array.nbytes))
+
+
+def _slices(whole: Region) -> list[bytes | Region]:
+    if whole.size <= _SLICES * _SLICE_BYTES:
+        return [whole]
+    stride = (whole.size - _SLICE_BYTES) // (_SLICES - 1)
+    return [Region(whole.address + n * stride, _SLICE_BYTES, whole.device) for n in range(_SLICES)]
