@@ -76,6 +76,7 @@ bench-layouts: .venv/development
 
 bench-long-runs: .venv/development
 	$(BIN)/python -m benchmarks.long_runs $(ARGS)
+	$(BIN)/python -m benchmarks.large_trace
 
 bench-scale: .venv/development servers
 	$(BIN)/python -m benchmarks.scale $(ARGS)
