@@ -17,8 +17,10 @@ WRONG = {
     "nan_on_one_rank": ("non_finite", [1], 5),
     "infinite_everywhere": ("non_finite", [0, 1], 4),
     "head_bypassed": ("unsynchronized", [0, 1], 0),
-    "bypassed_after_evaluation": ("unsynchronized", [0, 1], 5),
+    "bypassed_after_evaluation": ("unsynchronized", [0, 1], 21),
     "never_syncs": ("unsynchronized", [0, 1], 0),
+    "nan_in_one_of_two_losses": ("non_finite", [1], 6),
+    "no_sampler_and_own_dropout": ("same_data", [0, 1], 1),
     "no_sampler": ("same_data", [0, 1], 1),
     "one_seed_under_fsdp": ("same_data", [0, 1], 1),
     "no_sampler_and_no_wrapper": ("same_data", [0, 1], 1),
@@ -82,7 +84,9 @@ def test_a_fault_goes_out_as_a_finding(checked):
 
 
 def digests(folder):
-    return reader.load(str(folder)).run.ranks[0].entries("inputs")[0]["digests"]
+    return [
+        each[:2] for each in reader.load(str(folder)).run.ranks[0].entries("inputs")[0]["digests"]
+    ]
 
 
 def test_equal_batches_have_other_digests_in_another_run(checked):

@@ -74,6 +74,17 @@ def infinite_everywhere(rank):
 
 
 @scenario
+def nan_in_one_of_two_losses(rank):
+    both = nn.ModuleList([DDP(network()), DDP(network())])
+
+    def loss_of(step, batch):
+        both[0](batch).sum().backward()
+        return both[1](batch).sum() * (float("nan") if (rank, step) == (1, 6) else 1.0)
+
+    train(both, batches(rank), loss_of)
+
+
+@scenario
 def scaler_skips(rank):
     model, scaler = DDP(network()), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -105,6 +116,7 @@ def head_bypassed(rank):
 
     def loss_of(step, batch):
         dist.all_reduce(torch.ones(1))  # a metric
+        dist.all_gather([torch.empty(32), torch.empty(32)], torch.ones(32))  # and predictions
         return both[1].module(both[0](batch)).square().mean()
 
     return train(both, batches(rank), loss_of)
@@ -113,7 +125,7 @@ def head_bypassed(rank):
 @scenario
 def bypassed_after_evaluation(rank):
     model = DDP(network())
-    train(model, batches(rank), lambda step, x: (model.module if step > 3 else model)(x).sum())
+    train(model, batches(rank, 30), lambda n, x: (model.module if n > 19 else model)(x).mean())
 
 
 @scenario
@@ -196,6 +208,19 @@ def zero_optimizer(rank):
 @scenario
 def no_sampler(rank):
     return train(DDP(network()), DataLoader(batches(0).flatten(0, 1), 4, shuffle=True))
+
+
+@scenario
+def no_sampler_and_own_dropout(rank):
+    model = DDP(nn.Sequential(nn.Dropout(), network()))
+    torch.manual_seed(rank)
+    train(model, DataLoader(batches(0).flatten(0, 1), 4))
+
+
+@scenario
+def loss_divides_the_batch(rank):
+    model = DDP(nn.Sequential(nn.Dropout(), network()))
+    train(model, batches(0), lambda _, x: model(x)[rank::2].square().mean())
 
 
 @scenario

@@ -50,6 +50,12 @@ def profiler_left_on(fixed):
     return seconds
 
 
+def profiler_repeats(fixed):
+    cycles = torch.profiler.schedule(wait=1, warmup=1, active=8)
+    with torch.profiler.profile(schedule=cycles) as profiler:
+        return train(DDP(Paced(8, 8)), loss_of=lambda output: profiler.step() or output.sum())
+
+
 def buffers(fixed):
     layer = Paced(8, 8)
     layer.register_buffer("table", torch.ones(12_000_000))

@@ -274,7 +274,15 @@ FIXED = "slow_dataset:fixed", "restarted_workers:fixed"
 add("waste", finishes, "waste_job.py", "--seed", 2, "--steps", 24, *WASTE, *FIXED, launcher=False)
 ONE_LINE = ["anomaly_mode", "profiler_left_on", "buffers", "resuming", "slow_loader", "slow_worker"]
 TWINS = [f"{name}{twin}" for name in ONE_LINE for twin in ("", ":fixed")]
-add("one_line", finishes, "one_line_job.py", *TWINS, "loss_in_a_loop", launcher=False)
+add(
+    "one_line",
+    finishes,
+    "one_line_job.py",
+    *TWINS,
+    "loss_in_a_loop",
+    "profiler_repeats",
+    launcher=False,
+)
 add(
     "debug_detail",
     finishes,

@@ -17,7 +17,7 @@ def entry(name, sequence, group="0", state="scheduled", size=8, **more):
         "retired": state == "completed",
         "input_sizes": [[size]],
         "input_dtypes": ["Float"],
-        "time_created_ns": 1_800_000_000 * 10**9,
+        "time_created_ns": 1_700_000_000 * 10**9,
         **more,
     }
 
@@ -38,7 +38,7 @@ def write_dumps(folder, by_rank, groups, form=pickle.dumps):
     return folder
 
 
-def trace(rank=0, world_size=1, steps=6, data=1000, forward=20_000, waiting=0, old=False):
+def trace(rank=0, world_size=1, steps=6, data=1000, forward=20_000, waiting=0, old=False, first=5):
     """Each step loads, and then runs a kernel for each phase and one for an all-reduce. In microseconds."""
     events, now = [], 1e15
 
@@ -73,6 +73,6 @@ def trace(rank=0, world_size=1, steps=6, data=1000, forward=20_000, waiting=0, o
         now = launch("record_param_comms", "ncclDevKernel_AllReduce", now, 1000 + waiting, thread=2)
         add("user_annotation", "Operator", "Optimizer.step#SGD.step", now - 1, 99)
         now = launch("aten::add_", "void scale<4>(half)", now, 2000)
-        add("user_annotation", "Operator", f"ProfilerStep#{step + 5}", began, now - began)
+        add("user_annotation", "Operator", f"ProfilerStep#{step + first}", began, now - began)
     world = {} if old else {"distributedInfo": {"rank": rank, "world_size": world_size}}
     return json.dumps({"schemaVersion": 1, **world, "traceEvents": events}).encode()

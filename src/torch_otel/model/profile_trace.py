@@ -76,7 +76,7 @@ class Trace:
                 "void "
             )
         start, length = float(event["ts"]), float(event["dur"])
-        if not (abs(start) < 2**63 and math.isfinite(length)) or len(self.labels) > _MOST_NAMES:
+        if not (abs(start) < 2**58 and math.isfinite(length)) or len(self.labels) > _MOST_NAMES:
             raise ValueError("an event has an impossible time, or there are too many names")
         on_device = kind in (KERNEL, COPY)
         events = self.device if on_device else self.threads[str(event["pid"]), str(event["tid"])]

@@ -80,6 +80,43 @@ def test_ours_gives_way_to_the_jobs_own_profiler(job, steps):
     assert any("a profiler of its own" in note for note in summary["notes"])
 
 
+LOOP = """
+import contextlib, os, threading, torch
+model, compilations = torch.nn.Linear(4, 1), []
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def train(steps):
+    for _ in range(steps):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+def on_a_thread(steps):
+    (thread := threading.Thread(target=train, args=[steps])).start()
+    thread.join()
+"""
+AWKWARD = {
+    "threads": ("on_a_thread(4); on_a_thread(8)", "off its main thread"),
+    "another kind": ("train(4)\nwith torch.autograd.profiler.emit_itt(): train(4)", "of its own"),
+    "forks": (
+        "train(4)\nif not os.fork(): os._exit(torch.autograd._profiler_enabled())\n"
+        "assert os.wait()[1] == 0\ntrain(8)",
+        None,
+    ),
+    "compiles": (
+        "train(4)\nmodel = torch.compile(model, backend=lambda g, _: compilations.append(1) or g)\n"
+        "train(8)\nassert compilations == [1]",
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_what_a_job_does_in_the_middle_of_a_profile_is_safe(job, name):
+    code, refusal = AWKWARD[name]
+    job.fork("-c", LOOP + code, instrument=True, profile_steps="3-5").wait()
+    summary = report(job.out)
+    assert "global hooks" not in job.output
+    assert refusal in str(summary["notes"]) if refusal else len(summary["profile"]["steps"]) == 3
+
+
 GRAPHED = """
 import torch
 weight = torch.nn.Parameter(torch.ones(4, device="cuda"))

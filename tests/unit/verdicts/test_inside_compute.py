@@ -71,6 +71,12 @@ def test_a_price_that_cannot_be_measured_is_null(judged, run_of):
         assert "can't be measured" in found["summary"]
 
 
+def test_a_profiler_whose_schedule_repeats_for_ever_is_left_on(judged):
+    assert "debug_setting" in [
+        each["cause"] for each in judged("profiler_repeats")[0]["bottlenecks"]
+    ]
+
+
 def test_skipped_batches_are_no_wait_for_data(judged):
     budget = judged("resuming")[0]["budget"]
     assert budget["parts"]["data"] < 0.15 * budget["wall"]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from torch_otel.report import words
+from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import Bottleneck
 from torch_otel.report.detectors.bottlenecks import (
     checkpoints,
@@ -122,6 +123,8 @@ def diagnose(analysis: Analysis) -> list[Finding]:
             f"more than its peers in {each['name']}{' of ' + each['module'] if each['module'] else ''}."
             for each in differences["differences"]
             if each["rank"] in finding.ranks
+            and each["seconds_per_step"]
+            >= thresholds.PART_OF_CHANGE * finding.details["seconds_per_step"]
         ][: words.FEW]
     return why_it_stopped(analysis) + slow
 

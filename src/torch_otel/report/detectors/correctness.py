@@ -19,7 +19,11 @@ from torch_otel.report.facts.places import Place
 
 CAUSES = ("non_finite", "unsynchronized", "same_data")
 _WRAPPERS = ("ddp", "fsdp", "deepspeed", "torchrec")
+_LOSS, _DRAWS = 1, 2
+"""Among a step's digests, after that of its inputs."""
 _SCALAR_BYTES = 8
+_METRICS_SHARE = 1 / 256
+"""A call of this share of a mean tensor is taken to carry metrics."""
 _COMPRESSED_TO = 1 / 4
 
 
@@ -156,28 +160,35 @@ def _holds(analysis: Analysis, rank: Rank, entry: dict[str, Any]) -> bool:
     """Unless the job's own calls could have carried them, as by hand or in local SGD."""
     if entry["updates"] < thresholds.LEAST_STEPS or not rank.call_totals:
         return False
-    carried = 0
+    carried = 0.0
     for total in map(json.loads, rank.call_totals):
         if total["origin"] not in _WRAPPERS and total["operation"] not in ("broadcast", "barrier"):
-            gathered = analysis.run.world_size if "gather" in total["operation"] else 1
-            metrics = total["calls"] * _SCALAR_BYTES * gathered
-            is_tiny = entry["size"] <= 2 * _SCALAR_BYTES * entry["tensors"]
-            carried += max(total["size"] - metrics * (not is_tiny), 0)
+            if "gather" in total["operation"]:  # of gradients, it would come with every step
+                carried += total["size"] / max(rank.step_count, 1) / analysis.run.world_size
+            elif entry["size"] <= 2 * _SCALAR_BYTES * entry["tensors"]:
+                carried += total["size"]
+            else:
+                metric = max(_SCALAR_BYTES, entry["size"] / entry["tensors"] * _METRICS_SHARE)
+                carried += max(total["size"] - total["calls"] * metric, 0)
     return bool(carried < entry["size"] * _COMPRESSED_TO)
 
 
 def _same_data(analysis: Analysis) -> Iterator[Fault]:
-    digests = {n: dict(each["digests"]) for n, each in _entries(analysis, "inputs").items()}
+    digests = {
+        n: {step: rest for step, *rest in each["digests"]}
+        for n, each in _entries(analysis, "inputs").items()
+    }
     steps = sorted(set.intersection(*map(set, digests.values()))) if digests else []
     alike = defaultdict(list)
     for number, own in digests.items():
-        alike[tuple(own[step] for step in steps)].append(number)
+        alike[tuple(own[step][0] for step in steps)].append(number)
     # One batch over and over is a benchmark's, or only a mask. Ranks that generate may share prompts.
     same = [
         ranks
         for seen, ranks in alike.items()
         if len({*seen}) >= thresholds.LEAST_STEPS and ranks[1:]
     ]
+    same = [ranks for ranks in same if _learn_the_same([digests[n] for n in ranks], steps)]
     if not same or (analysis.every_step["rollout"] > 0).any():
         return
     sharing = {n: index for index, ranks in enumerate(_sharing(analysis)) for n in ranks}
@@ -204,6 +215,15 @@ def _same_data(analysis: Analysis) -> Iterator[Fault]:
             "Give the loader a DistributedSampler, shard an iterable dataset by rank, "
             "or add the rank to the seed that draws the batches.",
         )
+
+
+def _learn_the_same(ranks: list[dict[int, list[str]]], steps: list[int]) -> bool:
+    """Their losses are equal too, or differ where dropout does. Otherwise they divide the batch later."""
+
+    def differ(step: int, digest: int) -> bool:
+        return len({own[step][digest] for own in ranks}) == len(ranks)
+
+    return not any(differ(step, _LOSS) and not differ(step, _DRAWS) for step in steps)
 
 
 def _sharing(analysis: Analysis) -> list[set[int]]:

@@ -110,6 +110,19 @@ def test_dumps_of_a_job_at_rest_show_no_hang(tmp_path):
     assert (summary["findings"], summary["verdict"][:19]) == ([], "These dumps show no")
 
 
+@pytest.mark.parametrize(
+    ("timeout_ms", "found"), [(1000, [("hang", [1], "not_arrived")]), (10**15, [])]
+)
+def test_on_gloo_a_rank_is_behind_only_if_its_peers_could_have_timed_out(
+    tmp_path, timeout_ms, found
+):
+    retired = {"profiling_name": "gloo:all_reduce", "retired": True, "timeout_ms": timeout_ms}
+    calls = [entry("all_reduce", number, **retired) for number in range(1, 7)]
+    write_dumps(tmp_path, {0: calls, 1: calls[:-1]}, {"0": [0, 1]})
+    assert verdicts(tmp_path) == found
+    assert any("looks finished" in note for note in report(tmp_path)["notes"])
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path
@@ -163,6 +176,14 @@ def test_traces_of_several_ranks_give_the_straggler_and_its_operator(tmp_path):
     assert verdicts(tmp_path) == [("straggler", [2], "forward")]
     assert [(e["rank"], e["name"]) for e in summary["profile"]["differences"]] == [(2, "aten::mm")]
     assert in_process("report", "--all", "--html", tmp_path / "page.html", tmp_path).returncode == 0
+
+
+def test_a_schedules_cycles_are_joined_and_a_repeat_of_one_is_not(tmp_path):
+    for number, first in enumerate((2, 7, 12, 12)):
+        (tmp_path / f"host.{number}.json").write_bytes(trace(steps=3, first=first))
+    summary = report(tmp_path)
+    assert (summary["steps"], sum("a newer trace" in note for note in summary["notes"])) == (9, 1)
+    assert summary["profile"]["operators"][0]["seconds_per_step"] == pytest.approx(0.03, abs=1e-3)
 
 
 def test_a_cut_trace_is_refused_by_name(tmp_path):

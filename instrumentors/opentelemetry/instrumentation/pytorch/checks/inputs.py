@@ -5,6 +5,7 @@ A digest is keyed with a secret that stays in the ranks, so nobody can test a gu
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import hashlib
@@ -32,7 +33,9 @@ class _Unreadable(Exception):
 
 
 class Inputs:
-    """With no wrapper to watch, a loop may yet divide its loader's batch. The loss then counts too."""
+    """A job may yet divide a batch among its ranks. So its loss gets a digest too, and so do any
+    random numbers that the model draws, as for dropout, since those would change the loss as well.
+    """
 
     def __init__(self, probe: Probe, reader: values.Values) -> None:
         self.has_wrapper = False
@@ -40,7 +43,9 @@ class Inputs:
         self._step = self._passes = 0
         self._hash: Any = None
         """Of `_step`, while all that it was given could be read."""
-        self._digests: list[tuple[int, str]] = []
+        self._loss: Any = None
+        self._draws = self._random_before = b""
+        self._digests: list[tuple[int, str, str, str]] = []
 
     def given_to_model(self, step: int, arguments: object) -> None:
         self.has_wrapper = True
@@ -53,31 +58,49 @@ class Inputs:
         if step != self._step and (own := self._probe.process.identity).secret:
             self._step, self._passes = step, 0
             self._hash = hashlib.blake2b(key=own.secret.encode(), digest_size=4)
+            self._loss, self._draws = self._hash.copy(), b""
+            self._random_before = self._random_state()
         self._passes += 1
         if self._hash and self._passes <= _MOST_PASSES:
             try:
-                self._read(list(_pieces(inputs)))
+                self._read(list(_pieces(inputs)), self._hash)
             except _Unreadable:
                 self._hash = None
 
     def before_backward(self, step: int, loss: Any) -> None:
         self._finish_before(step)
-        if self._hash and not self.has_wrapper and self._passes <= _MOST_PASSES:
+        if self._hash and self._passes <= _MOST_PASSES:
             loss = values.plain(loss)
             region = None if loss is None else values.region_of(loss)
-            self._read(_slices(region) if region else [])
+            self._read(_slices(region) if region else [], self._loss)
+            if self.has_wrapper and self._random_before:
+                now = self._random_state()
+                self._draws, self._random_before = now * (now != self._random_before), b""
 
-    def _read(self, pieces: list[bytes | Region]) -> None:
-        if not (pieces and self._reader.read(pieces, self._hash.update)):
+    def _random_state(self) -> bytes:
+        index = self._probe.process.device_index
+        if index is None or not torch.cuda.is_initialized():
+            state = torch.default_generator.get_state()
+            return ctypes.string_at(state.data_ptr(), state.numel())
+        if self._probe.graphs.open or torch.cuda.is_current_stream_capturing():
+            return b""
+        generator = torch.cuda.default_generators[index]
+        return b"%d %d" % (generator.initial_seed(), generator.get_offset())
+
+    def _read(self, pieces: list[bytes | Region], into: Any) -> None:
+        if not (pieces and self._reader.read(pieces, into.update)):
             self._hash = None
 
     def _finish_before(self, step: int) -> None:
         if self._hash and step != self._step:
-            self._reader.read([], functools.partial(self._tell, self._step, self._hash))
+            secret = self._probe.process.identity.secret.encode()
+            draws = hashlib.blake2b(self._draws, key=secret, digest_size=4).hexdigest()
+            given = self._step, self._hash, self._loss, draws * bool(self._draws)
+            self._reader.read([], functools.partial(self._tell, *given))
             self._hash = None
 
-    def _tell(self, step: int, finished: Any, _: bytes) -> None:
-        self._digests.append((step, finished.hexdigest()))
+    def _tell(self, step: int, inputs: Any, loss: Any, draws: str, _: bytes) -> None:
+        self._digests.append((step, inputs.hexdigest(), loss.hexdigest(), draws))
         del self._digests[_FIRST_STEPS:-_LATEST_KEPT]
         self._probe.process.observe("inputs", [{"digests": list(self._digests)}])
 

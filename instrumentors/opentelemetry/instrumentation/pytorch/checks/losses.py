@@ -7,6 +7,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -23,23 +24,33 @@ _AS_FLOAT: dict[Any, Callable[[bytes], tuple[float]]] = {
     torch.float16: struct.Struct("e").unpack,
     torch.bfloat16: lambda half: struct.unpack("<f", b"\0\0" + half),
 }
-_TOLD_UNTIL = 16
+_TOLD_UNTIL, _MOST_SITES = 16, 8
 _VARIABLES = ("NAME", "FAST", "GLOBAL", "DEREF")
 
 Site = tuple[CodeType, int, int]
 """Where `backward` was called: the code, the instruction and the line."""
 
 
+@dataclass
+class _Spell:
+    """Of one place's losses. It is open while none of them is finite."""
+
+    began: int
+    latest: int
+    since: int | None = None
+
+    @property
+    def lasted(self) -> int:
+        return 0 if self.since is None else self.latest - self.since + 1
+
+
 class Losses:
-    """A spell is a run of passes with no finite loss. A skipped step's ends with the next pass."""
+    """Each call of `backward` is followed apart, since a GAN's other loss may stay finite."""
 
     def __init__(self, probe: Probe, reader: values.Values) -> None:
         self._probe, self._reader = probe, reader
-        self._latest: tuple[int, Site | None] | None = None
-        """The latest step with a loss that wasn't finite."""
-        self._began: tuple[int, Site | None] = 0, None
-        self._since: int | None = None
-        self._passes = self._steps = 0
+        self._spells: dict[Site | None, _Spell] = {}
+        self._any_open = False
 
     def add(self, step: int, loss: Any) -> None:
         loss = values.plain(loss)
@@ -60,23 +71,35 @@ class Losses:
         if math.isfinite(value := as_float(raw)[0]):
             if self._probe.settings.checks == "values":
                 self._probe.measure(names.LOSS, value, {})
-            if self._since is not None:
-                self._since, self._steps = None, 0
-                self._tell()
+            if self._any_open:
+                self._close(step, site or self._site())
             return
-        own = step, site or self._site()
-        if self._since is None:
-            # Under accumulation, the other passes of the step in which it began were still finite.
-            self._began = self._latest if self._latest and self._latest[0] >= step - 1 else own
-            self._since = step
-        self._latest, self._passes, self._steps = own, self._passes + 1, step - self._since + 1
-        if self._steps <= _TOLD_UNTIL:
+        site = site or self._site()
+        spell = self._spells.pop(site, None)
+        # Under accumulation, the other passes of the step in which it began were still finite.
+        if spell is None or (spell.since is None and spell.latest < step - 1):
+            spell = _Spell(step, step)
+        elif spell.since is None:
+            spell.began = spell.latest
+        spell.latest, spell.since = step, step if spell.since is None else spell.since
+        self._spells = {**dict(list(self._spells.items())[-_MOST_SITES:]), site: spell}
+        self._any_open = True
+        if spell.lasted <= _TOLD_UNTIL:
+            self._tell()
+
+    def _close(self, step: int, site: Site | None) -> None:
+        opened = {at: spell for at, spell in self._spells.items() if spell.lasted}
+        over = [s for at, s in opened.items() if at == site or s.latest < step - _TOLD_UNTIL]
+        for spell in over:
+            spell.since = None
+        self._any_open = len(over) < len(opened)
+        if over:
             self._tell()
 
     def _tell(self) -> None:
-        step, site = self._began
-        entry = {"step": step, "lasted": self._steps, "passes": self._passes}
-        self._probe.process.observe("losses", [{**entry, "place": site and _made_at(*site)}])
+        site, spell = max(reversed(self._spells.items()), key=lambda each: each[1].lasted)
+        entry = {"step": spell.began, "lasted": spell.lasted, "place": site and _made_at(*site)}
+        self._probe.process.observe("losses", [entry])
 
 
 @functools.lru_cache(maxsize=16)

@@ -14,7 +14,7 @@ from torch_otel.model.records import Place
 from torch_otel.probe import Probe, guarded, stored
 
 _FIRST_STEPS, _THEN_EVERY = 16, 101
-_TOLD_UNTIL = 8
+_TOLD_UNTIL, _MOST_LAPSES = 8, 256
 
 
 @dataclass
@@ -26,6 +26,8 @@ class _Wrapper:
     gradients: dict[int, object] = field(default_factory=dict)
     """By a parameter's address, the state of its gradient as this step's first pass began."""
     examined_in: int = -1
+    lapses: int = 0
+    """How often it was examined for having just stopped reducing. A GAN's keep doing that."""
     backward_at: Place | None = None
     found: dict[str, Any] = field(default_factory=dict)
 
@@ -65,6 +67,8 @@ class Replicas:
         for model, wrapper in self._wrappers.items():
             is_due = step < _FIRST_STEPS or step % _THEN_EVERY == 0
             is_due = is_due or 0 < wrapper.found.get("updates", 0) < _TOLD_UNTIL
+            if not is_due and 1 < step - wrapper.reduced_in < 4 and wrapper.lapses < _MOST_LAPSES:
+                is_due, wrapper.lapses = True, wrapper.lapses + 1
             if is_due and wrapper.reduced_in < step - 1 and wrapper.examined_in != step:
                 wrapper.gradients = {id(p): _state_of(p) for p in _replicated(model)}
                 wrapper.examined_in = self._examined_in = step

@@ -6,10 +6,12 @@ The training thread only starts and stops it. A thread of ours saves the trace a
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +32,21 @@ class Profiler:
 
     running: Any = None
     """torch has one profiler for a process, and this is it while it is ours."""
+    current: Profiler | None = None
 
     def __init__(self, probe: Probe) -> None:
         self._probe, self._pid = probe, os.getpid()
         self._requests: deque[Request] = deque(maxlen=1)
         if steps := settings.step_range(probe.settings.profile_steps or ""):
             self.take(Request(0, "", steps.start, len(steps)))
-        self._is_listening = self._job_profiles = False
+        self._is_listening = self._job_profiles = self._job_compiles = self._was_retried = False
         self._head: dict[str, Any] = {}
         self._spans: deque[dict[str, Any]] = deque(maxlen=_MOST_REMEMBERED)
         self._summary: list[dict[str, Any]] = []
         self._saving: threading.Thread | None = None
-        self._undo = contextlib.ExitStack()
+        self._undo, self._marks = contextlib.ExitStack(), contextlib.ExitStack()
         self._began = self._ended = 0.0
-        self._thread = self._until = 0
+        self._until = 0
 
     def take(self, request: Request) -> None:
         self._requests.append(request)
@@ -72,6 +75,20 @@ class Profiler:
             if Profiler.running:
                 self._stop(refusal=_THE_JOBS_OWN)
 
+    def before_compiling(self, call: Call) -> None:
+        self._job_compiles = True
+        self._marks.close()
+
+    @guarded
+    def before_fork(self) -> None:
+        """A child would record for life. So we stop, and try once more from the next step."""
+        if Profiler.running and _is_main_thread():
+            asked = Request(self._head["id"], "", 0, self._until - self._head["first"])
+            self._stop(refusal="it starts processes in those steps", is_told=self._was_retried)
+            if not self._was_retried:
+                self.take(asked)
+            self._was_retried = not self._was_retried
+
     @guarded
     def finish(self) -> None:
         if os.getpid() == self._pid:
@@ -88,7 +105,7 @@ class Profiler:
             return
         kinds = torch.profiler.ProfilerActivity
         Profiler.running = torch.profiler.profile(activities=[kinds.CPU, *[kinds.CUDA] * on_gpu])
-        self._thread, self._until = threading.get_ident(), step + request.steps
+        self._until = step + request.steps
         self._spans.append({"kind": "disturbed", "first": step, "last": self._until})
         if on_gpu and "TEARDOWN_CUPTI" not in os.environ:  # or CUPTI stays, and slows each launch
             os.environ["TEARDOWN_CUPTI"] = "1"
@@ -100,28 +117,32 @@ class Profiler:
             self._undo.close()
             self._tell({**self._head, "refusal": f"torch.profiler could not start: {error}"})
             return
-        if not _has_compiled():  # a hook would have it compile again
-            _ModuleNames().install(self._undo)
+        if not (self._job_compiles or _has_compiled()):  # a hook would have it compile again
+            _ModuleNames().install(self._marks)
         self._began = self._ended = self._probe.now()
 
     def _refusal(self, *, on_gpu: bool) -> str | None:
         if self._job_profiles or torch.autograd._profiler_enabled():
             return _THE_JOBS_OWN
+        if not _is_main_thread():
+            return "the job trains off its main thread, and torch crashes if a profiled thread ends"
         if on_gpu and graphs.Seen.any:
             return "the job uses CUDA graphs, with which stopping CUPTI can crash it"
         if torch._C._current_graph_task_id() >= 0:
             return "the job's steps end inside the backward pass, where a profiler can't start"
         return None
 
-    def _stop(self, refusal: str | None = None) -> None:
-        if threading.get_ident() != self._thread:  # only its own thread can stop it
+    def _stop(self, refusal: str | None = None, *, is_told: bool = True) -> None:
+        self._marks.close()
+        if not _is_main_thread():  # only its own thread can stop it
             return
         profile, Profiler.running = Profiler.running, None
         with self._undo:
             profile.stop()
         if refusal:
-            self._tell({**self._head, "refusal": refusal})
+            self._tell(*[{**self._head, "refusal": refusal}] * is_told)
             return
+        self._was_retried = False
         own, head = self._probe.process.identity, self._head
         path = self._probe.process.run_folder / "profiles"
         path /= f"rank{own.rank}.{own.attempt_id}.step{head['first']}.pt.trace"
@@ -188,6 +209,10 @@ class _ModuleNames:
         self._open.append((id(module), mark))
 
 
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 def _is_wrapper(module: object) -> bool:
     return issubclass(type(module), torch.nn.parallel.DistributedDataParallel)
 
@@ -201,16 +226,41 @@ def is_the_jobs_on() -> bool:
     return Profiler.running is None and bool(torch.autograd._profiler_enabled())
 
 
+def _on_current(method: Callable[..., object]) -> Callable[..., None]:
+    """A forked child has a profiler of its own."""
+
+    @functools.wraps(method)
+    def call(*arguments: object) -> None:
+        if Profiler.current:
+            method(Profiler.current, *arguments)
+
+    return call
+
+
+@functools.cache
+def _watch_forks() -> None:
+    os.register_at_fork(before=_on_current(Profiler.before_fork))  # it can't be taken back
+
+
 def install(probe: Probe) -> None:
-    own = [Profiler(probe)]
+    def begin() -> None:
+        Profiler.current = Profiler(probe) if probe.patches.active else None
+        Profiler.running = None
 
-    def forked() -> None:
-        own[0], Profiler.running = Profiler(probe), None
+    def give_way_to(kind: type, method: str = "__enter__") -> None:
+        probe.observe(kind, method, _on_current(Profiler.before_another))
 
-    probe.process.after_fork(forked)
-    probe.process.before_exit(lambda: own[0].finish())
-    probe.on_undo(lambda: own[0].finish())
-    probe.on_undo(probe.process.after_each_step(lambda step: own[0].after_step(step)))
-    probe.observe(
-        torch.autograd.profiler.profile, "_prepare_trace", lambda c: own[0].before_another(c)
+    begin()
+    _watch_forks()
+    probe.process.after_fork(begin)
+    probe.process.before_exit(_on_current(Profiler.finish))
+    probe.on_undo(begin)
+    probe.on_undo(_on_current(Profiler.finish))
+    probe.on_undo(probe.process.after_each_step(_on_current(Profiler.after_step)))
+    probe.observe(torch, "compile", _on_current(Profiler.before_compiling))
+    give_way_to(torch.autograd.profiler.profile, "_prepare_trace")
+    give_way_to(torch.autograd.profiler.emit_itt)
+    give_way_to(torch.autograd.profiler.emit_nvtx)
+    probe.when_imported(
+        "torch.autograd.profiler_legacy", lambda module: give_way_to(module.profile)
     )

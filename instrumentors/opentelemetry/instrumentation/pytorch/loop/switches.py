@@ -35,7 +35,10 @@ def install(probe: Probe) -> None:
         for name in {*were_on} - {*on}:
             spells[name]["last"] = next_step - 2
         for name in [*{*on} - {*were_on}, *(_set_at_start(probe) if next_step == 1 else ())]:
-            spells[name] = {"name": name, "first": next_step - 1, "place": set_at.get(name)}
+            before = spells.get(name, {"first": 0, "last": -1, "earlier": 0})
+            earlier = before["earlier"] + before.get("last", 0) - before["first"] + 1
+            spells[name] = {"name": name, "first": next_step - 1, "earlier": earlier}
+            spells[name]["place"] = set_at.get(name)
         were_on[:] = on
         if spells:
             probe.process.observe("switches", spells.values())

@@ -33,6 +33,7 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     for number, rank in analysis.run.ranks.items():
         for spell in rank.entries("switches"):
             steps = spell.get("last", rank.step_count - 1) - spell["first"] + 1
+            steps += spell["earlier"]
             least = _PROFILED_ON_PURPOSE if spell["name"] == "profiler" else thresholds.LEAST_STEPS
             if spell["name"] in _DOES and steps >= max(least, rank.step_count / 2):
                 found[spell["name"]][number] = spell

@@ -39,6 +39,11 @@ def load(sources: list[Path], name: str) -> Loaded | None:
     if found := _read_dumps([p for p in kinds if kinds[p] == "dumps"], notes):
         run.source = "dumps"
         stalls.add(run, found)
+        if not any(dump.on_device for dump in found.values()):
+            notes.append(
+                "In Gloo's dumps a call that timed out looks finished, and a rank above "
+                f"{max(found)} would not be missed. Check that every rank's dump is here."
+            )
         if "traces" in kinds.values():
             notes.append("There are traces here too. Name them alone for their report.")
     else:
@@ -89,7 +94,7 @@ def _read_dumps(paths: list[Path], notes: list[str]) -> dict[int, dumps.Dump]:
     found: dict[int, dumps.Dump] = {}
     for path in _newest_first(paths):
         with _skipping(path, notes), _opened(path) as file:
-            dump, rank = dumps.read(file), _rank_in(path, r"rank\D?(\d+)")
+            dump, rank = dumps.read(file, path.stat().st_mtime), _rank_in(path, r"rank\D?(\d+)")
             rank = _rank_in(path, r"\d+") if rank is None else rank
             if rank is None or rank >= dumps.MOST_RANKS:
                 raise ValueError("only a dump's name says whose it is, so end that with its rank")
@@ -99,8 +104,18 @@ def _read_dumps(paths: list[Path], notes: list[str]) -> dict[int, dumps.Dump]:
 
 
 def _read_traces(run: Run, paths: list[Path], notes: list[str]) -> None:
+    """A profiler with a repeating schedule writes a file for each cycle."""
+    by_rank: dict[int, list[traces.Cycle]] = {}
     for path in _newest_first(paths):
         with _skipping(path, notes), _opened(path) as file:
-            traces.add(
-                run, file, str(path), _rank_in(path, r"(?:rank|worker)\D?(\d{1,6})(?!\d)") or 0
-            )
+            named = _rank_in(path, r"(?:rank|worker)\D?(\d{1,6})(?!\d)") or 0
+            cycle = traces.read(file, str(path), named)
+            later = by_rank.setdefault(cycle.rank, [])
+            if any(
+                not (cycle.numbers and each.numbers) or cycle.numbers & each.numbers
+                for each in later
+            ):
+                raise ValueError(f"there is a newer trace of rank {cycle.rank}")
+            later.append(cycle)
+    for cycles in by_rank.values():
+        traces.add(run, sorted(cycles, key=lambda cycle: min(cycle.numbers, default=0)))

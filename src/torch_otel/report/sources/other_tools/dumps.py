@@ -37,6 +37,7 @@ class _Entry(msgspec.Struct):
     input_sizes: Any = None
     input_dtypes: Any = None
     time_created_ns: _Whole = 0
+    timeout_ms: _Whole = 0
     frames: Any = None
 
 
@@ -78,8 +79,10 @@ class Dump(NamedTuple):
     unfinished: list[Call]
     on_device: bool
     stack: list[tuple[str, int, str]]
-    """Of its first unfinished call, or else its last call. The innermost frame is last."""
+    """Of its first unfinished call. The innermost frame is last."""
     time: int
+    may_have_timed_out: bool
+    """Whether it was written long enough after its last call for that."""
 
 
 class _PlainData(pickle.Unpickler):
@@ -101,7 +104,7 @@ def _unpickled(raw: bytes) -> Any:
     return _PlainData(io.BytesIO(raw)).load()
 
 
-def read(file: BinaryIO) -> Dump:
+def read(file: BinaryIO, written_at: float) -> Dump:
     """Raises one of `errors.MALFORMED`."""
     if len(raw := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
         raise ValueError(f"a dump may have {_MOST_BYTES >> 20} MiB")
@@ -112,10 +115,10 @@ def read(file: BinaryIO) -> Dump:
     plain = {"entries": plain} if type(plain) is list else plain  # as torch 2.2 wrote it
     if type(plain) is not dict or not plain.keys() & {"entries", "pg_config"}:
         raise ValueError("it is no dump of Flight Recorder's")
-    return _dump(msgspec.convert(plain, _File, strict=False))
+    return _dump(msgspec.convert(plain, _File, strict=False), written_at)
 
 
-def _dump(file: _File) -> Dump:
+def _dump(file: _File, written_at: float) -> Dump:
     calls = [(_call(entry), entry) for entry in file.entries]
     finished: dict[str, int] = {}
     unfinished: list[tuple[Call, _Entry]] = []
@@ -133,15 +136,15 @@ def _dump(file: _File) -> Dump:
         else:
             unfinished.append((call, entry))
     unfinished.reverse()
-    shown = unfinished[:1] or calls[-1:]
     return Dump(
         {name: _members(group.ranks) for name, group in file.pg_config.items()},
         _latest([call for call, _ in calls]),
         finished,
         [*_overwritten(file, calls), *(call for call, _ in unfinished)],
         any(map(_is_on_device, file.entries)),
-        _stack(shown[0][1].frames) if shown else [],
+        _stack(unfinished[0][1].frames) if unfinished else [],
         max((entry.time_created_ns for entry in file.entries), default=0),
+        any(written_at > e.time_created_ns / 1e9 + e.timeout_ms / 2e3 for e in file.entries[-1:]),
     )
 
 

@@ -9,6 +9,9 @@ from torch_otel.report.collected.otlp import Span
 from torch_otel.report.collected.run import Run, Signature, Stall, Waiting
 from torch_otel.report.sources.other_tools.dumps import Call, Dump
 
+_MOST_AT_ONCE = 16
+"""Calls that a rank issues before it waits for the first, as for DDP's buckets."""
+
 
 def add(run: Run, dumps: dict[int, Dump]) -> None:
     members = _members(dumps)
@@ -38,7 +41,7 @@ def add(run: Run, dumps: dict[int, Dump]) -> None:
         )
         run.ranks[number].stall = _stall(run, number, dump, held, members, is_stuck=is_stuck)
     is_waiting = any(rank.stall and rank.stall.in_flight for rank in run.ranks.values())
-    if not (is_waiting or _has_laggard(run)):
+    if not (is_waiting or _has_laggard(dumps)):
         for rank in run.ranks.values():
             rank.stall = None
 
@@ -106,10 +109,17 @@ def _stall(
     return Stall(span, list(map(waiting, held)), issued, completed, arrived)
 
 
-def _has_laggard(run: Run) -> bool:
-    """Gloo retires a call that has timed out, so then only the counts show who never made it."""
-    counts = defaultdict(set)
-    for stall in filter(None, (rank.stall for rank in run.ranks.values())):
-        for group in (g for g, done in stall.completed.items() if done is None):
-            counts[group].add(stall.issued[group])
-    return any(len(each) > 1 for each in counts.values())
+def _has_laggard(dumps: dict[int, Dump]) -> bool:
+    """Gloo retires a call that has timed out, so then only the counts show who never made it.
+
+    Dumps of a healthy job differ too, if they were taken at different moments.
+    """
+    on_host = [dump for dump in dumps.values() if not dump.on_device]
+    least: dict[str, int] = {}
+    for group, count in (each for dump in on_host for each in dump.finished.items()):
+        least[group] = min(count, least.get(group, count))
+    return any(
+        dump.may_have_timed_out and 0 < count - least[group] <= _MOST_AT_ONCE
+        for dump in on_host
+        for group, count in dump.finished.items()
+    )

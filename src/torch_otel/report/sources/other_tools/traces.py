@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import ijson
 import numpy as np
@@ -21,14 +21,26 @@ from torch_otel.report.collected import intake
 from torch_otel.report.collected.otlp import Span
 from torch_otel.report.collected.run import Run, Totals
 
-_STEP, _OPTIMIZER = re.compile(r"ProfilerStep#\d+"), re.compile(r"Optimizer\.step#")
+_STEP, _OPTIMIZER = re.compile(r"ProfilerStep#(\d{1,18})"), re.compile(r"Optimizer\.step#")
 _DATA = re.compile(r"data_?load", re.IGNORECASE)
 
 Spans = tuple[Array, Array]
 """Starts and ends, in order and apart from each other."""
 
 
-def add(run: Run, file: BinaryIO, path: str, named_rank: int) -> None:
+class Cycle(NamedTuple):
+    """One file's steps."""
+
+    path: str
+    rank: int
+    world_size: int
+    numbers: set[int]
+    """The profiler's own, if it marked steps."""
+    columns: dict[str, list[int]]
+    summary: list[dict[str, Any]]
+
+
+def read(file: BinaryIO, path: str, named_rank: int) -> Cycle:
     """Raises one of `errors.MALFORMED`. `named_rank` is for a trace that doesn't say."""
     start = file.tell()
     is_bare_list = file.read(64).lstrip()[:1] == b"["
@@ -38,8 +50,6 @@ def add(run: Run, file: BinaryIO, path: str, named_rank: int) -> None:
         world = next(ijson.items(file, "distributedInfo"), {})
     number = intake.whole(world.get("rank", named_rank), "its rank")
     world_size = intake.whole(world.get("world_size", 1), "its world size")
-    if number in run.ranks:
-        raise ValueError(f"there is a newer trace of rank {number}")
     file.seek(start)
     try:
         trace = Trace(file, "item" if is_bare_list else "traceEvents.item")
@@ -49,10 +59,22 @@ def add(run: Run, file: BinaryIO, path: str, named_rank: int) -> None:
         (kind is OPERATOR and "::" in name) or kind == "kernel" for kind, name in trace.labels
     ):
         raise ValueError("it has no operator or kernel of torch's")
-    bounds = _bounds(trace)
-    columns, seconds = _rows(trace, bounds), float(bounds[-1] - bounds[0]) / 1e6
-    head = {"kind": "request", "id": 0, "first": 0, "steps": len(bounds) - 1, "trace": path}
-    profile = [{**head, "seconds": seconds}, *trace.summary()]
+    marked = sorted(int(found[1]) for _, name in trace.labels if (found := _STEP.match(name)))
+    columns = _rows(trace, _bounds(trace))
+    numbers = set(marked[: len(columns["data"])])
+    return Cycle(path, number, world_size, numbers, columns, list(trace.summary()))
+
+
+def add(run: Run, cycles: list[Cycle]) -> None:
+    """One rank's, in order."""
+    path, number, world_size, *_ = cycles[-1]
+    columns = {
+        name: [v for each in cycles for v in each.columns[name]] for name in cycles[0].columns
+    }
+    columns["step"] = list(range(len(columns["data"])))
+    seconds = sum(sum(columns[name]) for name in (*names.PHASES, "waiting")) / 1e6
+    head = {"kind": "request", "id": 0, "first": 0, "steps": len(columns["step"]), "trace": path}
+    profile = [{**head, "seconds": seconds}, *(entry for each in cycles for entry in each.summary)]
     run.world_size = max(run.world_size, world_size, number + 1)
     run.add_block(number, step_table.from_object({"format": names.FORMAT_VERSION, **columns}))
     rank = run.ranks[number]
@@ -137,12 +159,7 @@ def _rows(trace: Trace, bounds: Array) -> dict[str, list[int]]:
         if name == "waiting" and trace.device.starts:
             parts["device_idle"] = np.diff(bounds) - now
     columns = {name: np.rint(part.clip(0)).astype(int).tolist() for name, part in parts.items()}
-    count = len(bounds) - 1
-    return {
-        "step": list(range(count)),
-        "on_device": [int(bool(trace.device.starts))] * count,
-        **columns,
-    }
+    return {"on_device": [int(bool(trace.device.starts))] * (len(bounds) - 1), **columns}
 
 
 def _device_layers(trace: Trace, host: dict[str, Spans]) -> list[tuple[str, Spans]]:
