@@ -74,9 +74,15 @@ def rank_1_waits_for(action, rank):
 
 
 def completion(rank):
-    work = rank_1_waits_for(lambda: dist.all_reduce(ones(1), async_op=True), rank)
     completed = threading.Event()
-    work.get_future().add_done_callback(lambda _: completed.set())
+
+    def issue():
+        work = dist.all_reduce(ones(1), async_op=True)
+        # Added to a future that is already done, it would run here, perhaps before ours has.
+        work.get_future().add_done_callback(lambda _: completed.set())
+        return work
+
+    work = rank_1_waits_for(issue, rank)
     completed.wait()
     dist.broadcast(ones(1), 0)
     work.wait()
