@@ -1,4 +1,4 @@
-"""A large job's telemetry with no job: made-up records go through our real span and metric code."""
+"""A large job's telemetry with no job: a made-up tape goes through our real span and metric code."""
 
 import random
 import time
@@ -12,10 +12,12 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from torch_otel.capture.recorder import Recorder
+from torch_otel.capture.tape import Sites
 from torch_otel.model import records
 from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
 from torch_otel.model.settings import Settings
+from torch_otel.model.sites import STEP, CallSite, Issued, SpentSite, WorkSite
 from torch_otel.process.worker import Worker
 
 MAIN = records.Thread(1, "MainThread", is_main=True)
@@ -54,9 +56,10 @@ class World:
         worker = Worker(recorder, tracing, metering)
         worker.start()
         group, noise = records.Group("0", "0", range(self.size), "gloo"), random.Random(rank)
+        sites = Sites(MAIN)
         for number in range(self.steps):
-            for record in self._step(number, group, noise, late=rank == self.straggler):
-                recorder.add(record)
+            for entry in self._step(number, sites, group, noise, late=rank == self.straggler):
+                recorder.tape.write(*entry)
             if self.in_real_time and number % 8 == 7:
                 elapsed[0] = (number + 1) * STEP_S
                 worker.turn()
@@ -67,23 +70,29 @@ class World:
         worker.stop()
         return Exported(list(spans.get_finished_spans()), collected)
 
-    def _step(self, number, group, noise, late):
+    def _step(self, number, sites, group, noise, late):
         start = self.began + number * STEP_S
         forward = start + 0.01 + DELAY_S * late + noise.uniform(0, 0.002)
         backward, reduced, end = forward + 0.03, start + 0.12, start + STEP_S - 0.001
-        yield records.Spent("phase", "data", start, forward, MAIN)
-        yield records.Spent("phase", "forward", forward, backward, MAIN)
-        yield records.Spent("phase", "backward", backward, reduced, MAIN)
+        yield sites[SpentSite, "phase", "data"], forward, start
+        yield sites[SpentSite, "phase", "forward"], backward, forward
+        yield sites[SpentSite, "phase", "backward"], reduced, backward
         request, calls = records.Request("all_reduce", 25 * 2**20, "float32", origin="ddp"), []
+        call, wait = sites[CallSite, request, group], sites[WorkSite, "wait", "wait"]
         for bucket in range(1, BUCKETS + 1):
             sequence, issued = number * BUCKETS + bucket, backward + 0.01 * bucket
-            calls.append(records.Issued(request, group, sequence, issued, MAIN))
-            yield calls[-1]
-            yield records.Ended(calls[-1], reduced - 0.001 * (BUCKETS - bucket))
-        yield (wait := records.Began("wait", "wait", calls[-1].time, MAIN, calls=calls))
-        yield records.Finished(wait, reduced)
-        yield records.Spent("phase", "optimizer", reduced, end, MAIN)
-        yield records.StepEnded(number, start, end, MAIN, inferred_samples=32)
+            calls.append(Issued(call, issued, sequence))
+            yield call, issued, 0.0, sequence
+            yield call, reduced - 0.001 * (BUCKETS - bucket), issued, sequence
+        yield wait, issued, 0.0, calls
+        yield wait, reduced, issued
+        yield sites[SpentSite, "phase", "optimizer"], end, reduced
+        yield (
+            STEP,
+            end,
+            start,
+            records.StepEnded(number, start, end, MAIN, items={}, inferred_samples=32),
+        )
 
 
 def deliver(world, stack):

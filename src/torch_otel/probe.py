@@ -10,7 +10,7 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch_otel.capture import guard, stored
 from torch_otel.capture.guard import guarded, warn_once
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from torch_otel.capture.hooks.sequences import Sequences
     from torch_otel.capture.steps.batches import LoaderPass
     from torch_otel.lifecycle.rank import Process
+    from torch_otel.lifecycle.runtime import Runtime
     from torch_otel.model.names import Metric
     from torch_otel.model.records import Place
     from torch_otel.model.settings import Settings
@@ -61,12 +62,35 @@ __all__ += [
     "warn_once",
 ]
 
+_T = TypeVar("_T")
+
 
 class DataWait:
     """What `Probe.data_wait` yields."""
 
     samples = 0
     """Set this to the size of the batch, if it is known."""
+
+
+class _Part(Generic[_T]):
+    """A part of the runtime. Hooks use these all the time, so a probe keeps each until a fork."""
+
+    def __init__(self, find: Callable[[Runtime], _T]) -> None:
+        self._find = find
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, probe: Probe | None, owner: type) -> _T:
+        if probe is None:
+            return self  # type: ignore[return-value]
+        return probe.keep_part(self._name, self._find)
+
+
+def _process(runtime: Runtime) -> Process:
+    from torch_otel.lifecycle.rank import Process
+
+    return Process(runtime)
 
 
 class Probe:
@@ -210,7 +234,15 @@ class Probe:
         """The same probe, for patches that another owner undoes."""
         other = copy.copy(self)
         other.patches = patches
+        for name, value in vars(Probe).items():
+            if isinstance(value, _Part):
+                vars(other).pop(name, None)
         return other
+
+    def keep_part(self, name: str, find: Callable[[Runtime], _T]) -> _T:
+        part = vars(self)[name] = find(self._session.runtime)
+        self._session.forget_at_fork.append(lambda: vars(self).pop(name, None))
+        return part
 
     def now(self) -> float:
         return self._session.options.clock.now()
@@ -219,23 +251,10 @@ class Probe:
     def settings(self) -> Settings:
         return self._session.options.settings
 
-    @property
-    def loop(self) -> Loop:
-        return (self._session.started or self._session.runtime).loop
-
-    @property
-    def communication(self) -> Communication:
-        return (self._session.started or self._session.runtime).communication
-
-    @property
-    def graphs(self) -> Graphs:
-        return (self._session.started or self._session.runtime).graphs
-
-    @property
-    def process(self) -> Process:
-        from torch_otel.lifecycle.rank import Process
-
-        return Process(self._session.runtime)
+    loop: _Part[Loop] = _Part(lambda runtime: runtime.loop)
+    communication: _Part[Communication] = _Part(lambda runtime: runtime.communication)
+    graphs: _Part[Graphs] = _Part(lambda runtime: runtime.graphs)
+    process: _Part[Process] = _Part(_process)
 
 
 def is_active() -> bool:

@@ -9,6 +9,7 @@ import time
 import torch
 
 COUNTERS = ("host_waits", "streams_used", "contexts", "events_created", "events_recorded")
+COUNTERS += ("timed_events_created",)
 COUNTERS += ("event_queries", "event_calls_during_capture")
 _library = ctypes.CDLL(None)
 SIMULATED = hasattr(_library, "simulated_gpu_host_waits")

@@ -99,13 +99,14 @@ using Allocations = std::map<const char*, Allocation>;
 static thread_local int device = 0;
 static thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
 static std::atomic<long> host_waits, contexts, streams_used;
-static std::atomic<long> events_created, events_recorded, event_queries, event_calls_during_capture;
+static std::atomic<long> events_created, timed_events_created, events_recorded, event_queries, event_calls_during_capture;
 static CUgraph_st* capturing;
 
 API long simulated_gpu_host_waits() { return host_waits; }
 API long simulated_gpu_contexts() { return contexts; }  // a bit for each device
 API long simulated_gpu_streams_used() { return streams_used; }
 API long simulated_gpu_events_created() { return events_created; }
+API long simulated_gpu_timed_events_created() { return timed_events_created; }
 API long simulated_gpu_events_recorded() { return events_recorded; }
 API long simulated_gpu_event_queries() { return event_queries; }
 API long simulated_gpu_event_calls_during_capture() { return event_calls_during_capture; }
@@ -253,6 +254,7 @@ API cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t call, void*
 cudaEvent_t new_event() { return new CUevent_st; }
 API cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned flags) {
   events_created++, *e = new_event();
+  timed_events_created += !(flags & cudaEventDisableTiming);
   (*e)->timed = !(flags & cudaEventDisableTiming);
   return cudaSuccess;
 }
@@ -307,6 +309,7 @@ API cudaError_t cudaEventSynchronize(cudaEvent_t e) {
   return cudaSuccess;
 }
 API cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  if (cudaError_t fault = planted_fault()) return fault;
   LOCKED;
   count_if_outside_capture(start->capture == end->capture ? start->capture : nullptr);
   if (!start->recording || !end->recording) return cudaErrorInvalidResourceHandle;

@@ -51,7 +51,7 @@ class Rig:
             self.machines[name] = StepMachine(
                 thread, self.recorder, self.threads.numbering, self.threads._prefetched
             )
-        self.threads._local.steps = self.machines[name]
+        self.threads.local.steps = self.machines[name]
         return self
 
     def end_thread(self, name):
@@ -123,7 +123,7 @@ class Rig:
 
     def ended_steps(self):
         """The records that no turn has taken yet."""
-        return [record for record in self.recorder.inbox if type(record) is records.StepEnded]
+        return [each for each in self.recorder.tape.entries if type(each) is records.StepEnded]
 
     def turn(self, after=0.0):
         self.spend(after).processor.turn()

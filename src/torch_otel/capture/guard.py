@@ -46,14 +46,18 @@ def guarded(function: Callable[P, T], name: str | None = None) -> Callable[P, T 
         try:
             result: T = timer.run(function, args, kwargs) if timer else function(*args, **kwargs)
         except Exception as error:
-            if not (is_the_jobs and is_the_jobs(error)):
-                report_fault(part)
+            caught(part, error)
             return None
         if _in_a_row:
             _in_a_row.pop(part, None)
         return result
 
     return guard
+
+
+def caught(part: str, error: Exception) -> None:
+    if not (is_the_jobs and is_the_jobs(error)):
+        report_fault(part)
 
 
 def report_fault(part: str) -> None:

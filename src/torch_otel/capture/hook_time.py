@@ -7,8 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-TIMED_EVERY = 13
-"""In steps. It is prime, so that it doesn't keep meeting the job's logging or our traced steps."""
+_AT_FIRST_EVERY, _FIRST_STEPS, _THEN_EVERY = 13, 200, 53
+"""The two are prime, so that they don't keep meeting the job's logging or our traced steps."""
+
+
+def is_timed(step: int) -> bool:
+    """Not the first ones, whose hooks do work that never recurs."""
+    return step % (_AT_FIRST_EVERY if step < _FIRST_STEPS else _THEN_EVERY) == 3
 
 
 class HookTime:

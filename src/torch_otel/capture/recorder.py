@@ -1,40 +1,37 @@
-"""The queue between the job's threads and ours."""
+"""What the job's threads and ours share: the tape, and a few facts beside it."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 
 from opentelemetry import context, trace
 
 from torch_otel.capture import guard
-from torch_otel.capture.black_box import BlackBox
 from torch_otel.capture.current_span import DetectedStep
 from torch_otel.capture.device.clock import DeviceClock
-from torch_otel.capture.hook_time import TIMED_EVERY, HookTime
+from torch_otel.capture.hook_time import HookTime, is_timed
 from torch_otel.capture.system import loop_site, memory
+from torch_otel.capture.tape import Tape
 from torch_otel.model.clock import SYSTEM_CLOCK, Clock
 from torch_otel.model.identity import Identity
-from torch_otel.model.records import Attributes, Record
+from torch_otel.model.records import Attributes, Collected
 from torch_otel.model.settings import Settings
-
-MOST_QUEUED = 400_000
+from torch_otel.model.sites import Parent
 
 
 class Recorder:
-    """Takes records from any thread, for one process and attempt. A forked child gets a new one.
+    """For one process and attempt. A forked child gets a new one.
 
-    It never blocks. Our thread reads the records, and attributes that are only ever replaced whole.
+    Our thread reads the tape, and attributes that are only ever replaced whole.
     """
 
     def __init__(self, settings: Settings, identity: Identity, clock: Clock = SYSTEM_CLOCK) -> None:
         self.settings, self.identity, self.clock = settings, identity, clock
         self.started_at = clock.now()
         """When the time that this rank accounts for began."""
-        self.inbox: deque[Record] = deque()
+        self.tape = Tape()
+        self.add = self.tape.add
         self.device = DeviceClock(clock, self.add, enabled=settings.device_timing_every > 0)
-        self.black_box: BlackBox | None = None
-        """Only where a launcher will read it."""
         self.awake = False
         """Whether the process has trained or communicated. Until then it has no thread of ours."""
         self.steps_are_final = False
@@ -51,23 +48,14 @@ class Recorder:
         self.on_run_known: Callable[[], object] = lambda: None
         self.would_trace: Callable[[int], trace.SpanContext | None] = lambda number: None
 
-    def add(self, record: Record) -> None:
-        if (box := self.black_box) and (note := box.noting.get(type(record))):
-            note(record)
-        if len(self.inbox) < MOST_QUEUED:
-            self.inbox.append(record)
-        else:
-            guard.dropped["records"] += 1
-
     def step_counted(self, number: int) -> None:
-        """The next step is timed if it is due. The first ones' hooks do work that never recurs."""
         self.hook_time.steps += 1
         self.hook_time.timed_steps += guard.timer is not None
-        guard.timer = self.hook_time if number % TIMED_EVERY == 2 else None
+        guard.timer = self.hook_time if is_timed(number + 1) else None
 
-    @property
-    def is_retired(self) -> bool:
-        return self.inbox.maxlen == 0
+    def note_collection(self, start: float, end: float) -> None:
+        """Of garbage. It stops every thread."""
+        self.add(Collected(start, end))
 
     def wake(self) -> None:
         if not self.awake:
@@ -77,10 +65,8 @@ class Recorder:
     def retire(self) -> None:
         """Keep nothing from now on, since no thread of ours will take it."""
         self.awake, guard.timer = True, None
-        self.inbox, self.after_step = deque(maxlen=0), []
-        box, self.black_box = self.black_box, None
-        if box is not None:
-            box.stop_beating()
+        self.after_step = []
+        self.tape.close()
         self.device.device = self.device.index = None
         self.would_trace = lambda number: None
         self.leave_active_step()
@@ -97,10 +83,10 @@ class Recorder:
         return {**self.crash_notes, **memory.attributes(self.device.read_memory())}
 
 
-def users_span() -> trace.SpanContext | None:
-    """The sampled span that is active on this thread. Work outside steps goes under it."""
+def users_span() -> Parent | None:
+    """The sampled span that is active on this thread."""
     if current := context.get_current():
         span = trace.get_current_span(current)
-        is_theirs = span.get_span_context().trace_flags.sampled and type(span) is not DetectedStep
-        return span.get_span_context() if is_theirs else None
+        if type(span) is not DetectedStep and (ids := span.get_span_context()).trace_flags.sampled:
+            return ids.trace_id, ids.span_id
     return None

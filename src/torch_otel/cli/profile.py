@@ -7,7 +7,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import sys
 import time
 import urllib.error
@@ -23,6 +22,7 @@ from torch_otel.report import words
 from torch_otel.report.errors import InputError, naming_wrong_types
 from torch_otel.report.present import blocks, summary, tables
 from torch_otel.report.present.summary import Json
+from torch_otel.report.sources import reader
 from torch_otel.report.sources.reader import Reader
 
 _HEARD_WITHIN_S = 2.5
@@ -99,7 +99,7 @@ class _Server:
 
 def profile(arguments: argparse.Namespace) -> int:
     source = arguments.source or settings.load().output_dir
-    is_url = re.match(r"https?://", source, re.IGNORECASE)
+    is_url = reader.is_url(source)
     job = _Server(source, arguments.run) if is_url else _Folder(source, arguments.run)
     status = job.look()
     request = _request(status, arguments.ranks, arguments.steps)

@@ -29,14 +29,14 @@ _SPANS_IN_A_PROBE = 32
 
 
 def endpoint(signal: str) -> str | None:
-    return _setting(signal, "ENDPOINT")
+    return setting(signal, "ENDPOINT")
 
 
 def protocol(signal: str) -> str:
     """gRPC, like the launcher, unless the setting or the endpoint says HTTP."""
     address = endpoint(signal) or ""
     looks_like_http = ":4318" in address or "/v1/" in address
-    chosen = (_setting(signal, "PROTOCOL") or ("http" if looks_like_http else "grpc")).lower()
+    chosen = (setting(signal, "PROTOCOL") or ("http" if looks_like_http else "grpc")).lower()
     if chosen not in ("grpc", "http", "http/protobuf"):
         guard.warn_once(f"the OTLP protocol {chosen!r} is not supported, so http/protobuf is used")
     return "grpc" if chosen == "grpc" else "http/protobuf"
@@ -163,6 +163,6 @@ class RepeatFilter(logging.Filter):
         return True
 
 
-def _setting(signal: str, name: str) -> str | None:
+def setting(signal: str, name: str) -> str | None:
     variables = (f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
     return next(filter(None, (os.environ.get(v, "").strip() for v in variables)), None)

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
+from opentelemetry.instrumentation.utils import suppress_instrumentation
+
 from torch_otel.capture.guard import guarded
-from torch_otel.process import sdk_internals
 
 EXIT_WAIT_S = 3.0
 MOMENT_S = 0.5
@@ -97,8 +98,8 @@ class Sender(abc.ABC):
     def _is_idle(self) -> bool:
         return not self.queue and self._busy_since is None
 
+    @suppress_instrumentation()
     def _run(self) -> None:
-        sdk_internals.suppress_instrumentation()
         while True:
             with self._changed:
                 self._busy_since = None

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import http.client
-import os
 import threading
 import time
 from collections.abc import Callable
 from urllib.parse import urlencode, urlsplit
 
+from opentelemetry.instrumentation.utils import suppress_instrumentation
 from opentelemetry.util.re import parse_env_headers
 
 from torch_otel.capture.guard import guarded
@@ -20,7 +20,6 @@ from torch_otel.capture.recorder import Recorder
 from torch_otel.export import files, otlp, sdk
 from torch_otel.model import profile_request
 from torch_otel.model.profile_request import Request
-from torch_otel.process import sdk_internals
 
 _LOOKS_EVERY_S, _RETRIES_AFTER_S, _ANSWERS_WITHIN_S = 1.5, 30.0, 90.0
 
@@ -30,9 +29,9 @@ def listen(recorder: Recorder, take: Callable[[Request], object]) -> None:
     seen = [0]
 
     @guarded
+    @suppress_instrumentation()
     def keep_looking(look: Callable[[], bytes | None]) -> None:
-        sdk_internals.suppress_instrumentation()
-        while not recorder.is_retired and (text := look()) is not None:
+        while not recorder.tape.is_closed and (text := look()) is not None:
             with contextlib.suppress(ValueError):
                 request, own = Request.of(text), recorder.identity
                 if request.attempt == own.attempt_id and request.id != seen[0]:
@@ -64,8 +63,7 @@ def _endpoint_that_may_be_serve() -> str:
 
 def _ask(url: str, query: dict[str, object]) -> bytes | None:
     """`serve` holds the question until it has a request. None if this is some other server."""
-    listed = (os.environ.get(f"OTEL_EXPORTER_OTLP_{each}HEADERS") for each in ("TRACES_", ""))
-    headers = dict(parse_env_headers(next(filter(None, listed), ""), liberal=True))
+    headers = dict(parse_env_headers(otlp.setting("traces", "HEADERS") or "", liberal=True))
     try:
         parts = urlsplit(url)
         kind = (

@@ -28,14 +28,14 @@ from torch_otel.lifecycle import identity
 from torch_otel.lifecycle.options import Options
 from torch_otel.lifecycle.speaker import Speaker
 from torch_otel.model import names
-from torch_otel.model.records import Began, Failure, Finished, Spent, Thread
+from torch_otel.model.records import Failure
+from torch_otel.model.sites import Finished
 from torch_otel.process import sdk_internals
 from torch_otel.process.metrics import meters
 from torch_otel.process.worker import Worker
 
 _DEVICE_WAIT_S = 1.0
 _SHORTEST_GC_S = 0.0002
-_ANY_THREAD = Thread(0, "any")
 _inherited: list[object] = []
 """A parent's device events. Freeing one calls CUDA, which would abort a forked child."""
 _instrumented: set[int] = set()
@@ -186,9 +186,8 @@ class Runtime:
             return False
         if not self._device_failed:
             self._device_failed, now = True, self.options.clock.now()
-            began = Began("operation", names.DEVICE_ERROR, now, self.threads.here().thread)
+            began = self.threads.here().phases.begin_other("operation", names.DEVICE_ERROR, now)
             failure = Failure("DeviceError", str(error).partition("\n")[0])
-            self.recorder.add(began)
             self.recorder.add(Finished(began, self.options.clock.now(), failure))
         return True
 
@@ -241,4 +240,4 @@ class Runtime:
         if phase == "start":
             self._gc_began = now
         elif now - self._gc_began >= _SHORTEST_GC_S and self.recorder.awake:
-            self.recorder.add(Spent("gc", "gc", self._gc_began, now, _ANY_THREAD))
+            self.recorder.note_collection(self._gc_began, now)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch_otel.capture.guard import guarded
@@ -22,6 +22,7 @@ class Session:
         self.users: list[Any] = []
         """The instrumentors, in the order that they started."""
         self.started: Runtime | None = None
+        self.forget_at_fork: list[Callable[[], object]] = []
 
     @property
     def runtime(self) -> Runtime:
@@ -64,6 +65,8 @@ def leave(user: object) -> None:
 @guarded
 def _after_fork() -> None:
     if current and current.started:
+        while current.forget_at_fork:
+            current.forget_at_fork.pop()()
         current.started.forked()
 
 

@@ -46,8 +46,8 @@ def leave(recorder: Recorder, note: Path) -> None:
         read_epoch_ns(recorder.clock),
     )
     note.write_text(json.dumps(known))
-    if recorder.black_box is None:
-        recorder.black_box = BlackBox(_box_beside(note))
+    if recorder.tape.black_box is None:
+        recorder.tape.black_box = BlackBox(_box_beside(note))
 
 
 class Speaker:

@@ -103,8 +103,8 @@ one."""
 STEP_DEVICE_IDLE = "pytorch.step.device.idle.duration"
 """On a GPU, the time in which it waited for the host."""
 STEP_UNMEASURED = "pytorch.step.unmeasured"
-"""Why the step is left out of verdicts: `cuda_graph`, `no_device_timing`, `unmarked_wait`, `too_many_phases`
-or `profiled`."""
+"""Why the step is left out of verdicts: `cuda_graph`, `no_device_timing`, `unmarked_wait`, `too_many_phases`,
+`dropped_records` or `profiled`."""
 STEP_ITEMS = "pytorch.step.items."
 STEP_THROUGHPUT = "pytorch.step.throughput."
 """Such as `samples` or `tokens`."""

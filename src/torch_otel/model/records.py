@@ -1,7 +1,7 @@
-"""The immutable records that the job's threads hand to our thread. None holds a tensor or a frame.
+"""The records that go on the tape whole, because they are rare. None holds a tensor or a frame.
 
-Times are seconds on the host's clock. Work that takes time is two records, one as it begins and
-one that refers to it as it ends, so that a stall can show what is still under way.
+What happens in every step is written as numbers instead: see sites.py. Times are seconds on the
+host's clock.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
-from opentelemetry.trace import SpanContext
 
 from torch_otel.model import messages, names
 from torch_otel.model.limits import WRAPPERS_MARK
@@ -22,18 +21,6 @@ from torch_otel.model.names import Metric
 _MOST_CAUSES = 4
 
 Attributes = dict[str, Any]
-Kind = Literal[
-    "phase",
-    "operation",
-    "wait",
-    "evaluation",
-    "rollout",
-    "loss",
-    "gc",
-    "first_batch",
-    "replay",
-    "unmeasured",
-]
 
 
 class Record(Struct, frozen=True, gc=False):
@@ -42,6 +29,10 @@ class Record(Struct, frozen=True, gc=False):
     Each lives for a second or two. It would count that as long-lived, and answer the thousands in
     a step with full collections, each of which stops the job for a tenth of a second or more.
     """
+
+
+class News(Record, frozen=True):
+    """It says nothing of any one step, so its place among the tape's other entries doesn't matter."""
 
 
 class Failure(NamedTuple):
@@ -158,45 +149,6 @@ class Request(Struct, frozen=True, gc=False):
     """It runs on a stream, and the host goes on without it."""
 
 
-class Issued(Record, frozen=True):
-    """A thread issued a collective or a transfer."""
-
-    request: Request
-    group: Group
-    sequence: int
-    time: float
-    thread: Thread
-    blocking: bool = False
-    """The thread, or on a device its compute stream, does nothing else until it completes."""
-    parent: SpanContext | None = None
-    """The user's span that was active, for work outside declared steps."""
-    place: Place | None = None
-    """The user's line, for a call on a device outside the phases. The host blocks only later."""
-
-
-class Ended(Record, frozen=True):
-    """A call completed or failed, or on a device was handed to its stream. The first one counts."""
-
-    issued: Issued
-    time: float
-    timing: str = "completion"
-    failure: Failure | None = None
-
-
-class Unwatched(Record, frozen=True):
-    """The call has no future, so only the job's own wait will show its end."""
-
-    issued: Issued
-
-
-class Renumbered(Record, frozen=True):
-    """A receive from any source has found its peer, or the backend rejected a call."""
-
-    issued: Issued
-    sequence: int
-    peer: int | None
-
-
 class RoleChanged(Record, frozen=True):
     """The group as it is now known, whether or not the rank has used it."""
 
@@ -209,61 +161,7 @@ class GroupGone(Record, frozen=True):
     name: str
 
 
-# Other work
-
-
-class Began(Record, frozen=True):
-    """A thread began a phase, an operation with a span of its own, a wait or a graph's replay."""
-
-    kind: Kind
-    name: str
-    time: float
-    thread: Thread
-    attributes: Mapping[str, Any] | None = None
-    calls: Sequence[Issued] = ()
-    """Those that a wait is for, as far as is known, or that a replay holds."""
-    parent: SpanContext | None = None
-
-
-class Finished(Record, frozen=True):
-    """The end of what began. A phase that ends as it began is taken back."""
-
-    began: Began
-    time: float
-    failure: Failure | None = None
-    attributes: Mapping[str, Any] | None = None
-    events: Sequence[tuple[str, Attributes]] = ()
-    omitted_events_attribute: str | None = None
-    """The attribute that counts the events left out, the last ones first."""
-
-
-class Spent(Record, frozen=True):
-    """Work that was only recognized once it was over. `unmeasured` hides a wait, and names why."""
-
-    kind: Kind
-    name: str
-    start: float
-    end: float
-    thread: Thread
-
-
 # Steps
-
-
-class Fetched(Record, frozen=True):
-    """The training thread waited for a batch. One that is `for_training` begins the next step."""
-
-    start: float
-    end: float
-    thread: Thread
-    for_training: bool
-    epoch: int | None
-    """None until a step has taken a batch from the same pass over the loader."""
-    given: int = 0
-    """How many batches the pass has given."""
-    at_end: bool = False
-    step_since: float | None = None
-    """Where that step began sooner, with a receive."""
 
 
 class Sign(Record, frozen=True):
@@ -272,13 +170,13 @@ class Sign(Record, frozen=True):
     of: Literal["evaluation", "stopping"]
 
 
-class LoaderWorkers(Record, frozen=True):
+class LoaderWorkers(News, frozen=True):
     """A loader has started these processes."""
 
     pids: Sequence[int]
 
 
-class Prefetched(Record, frozen=True):
+class Prefetched(News, frozen=True):
     """Another thread took this long to make a batch."""
 
     thread_id: int
@@ -296,17 +194,6 @@ class Alive(Record, frozen=True):
 
     time: float
     thread: Thread
-
-
-class Position(Record, frozen=True):
-    """Where the training thread stands. It holds until the next one, or a step's end."""
-
-    thread: Thread | None = None
-    number: int = 0
-    """Of the step under way, or the next."""
-    start: float | None = None
-    """None between steps."""
-    global_offset: int | None = None
 
 
 class StepEnded(Record, frozen=True):
@@ -370,7 +257,7 @@ class EpochEnded(Record, frozen=True):
 # The device
 
 
-class Reached(Record, frozen=True):
+class Reached(News, frozen=True):
     """When the device got to each of some marks. A mark is known by the host time that it was made."""
 
     marks: Sequence[tuple[float, float]]
@@ -381,7 +268,7 @@ class Reached(Record, frozen=True):
     """What to add to the device's times to place them on the host's clock."""
 
 
-class Probed(Record, frozen=True):
+class Probed(News, frozen=True):
     """The device's answer when a stalled rank asks where its compute stream stands."""
 
     time: float
@@ -393,7 +280,14 @@ class Probed(Record, frozen=True):
 # The process
 
 
-class Measured(Record, frozen=True):
+class Collected(News, frozen=True):
+    """The garbage collector stopped every thread. As news, it leaves a step's shape as it is."""
+
+    start: float
+    end: float
+
+
+class Measured(News, frozen=True):
     """A gauge's new value, or one more value for a histogram."""
 
     metric: Metric
@@ -403,19 +297,19 @@ class Measured(Record, frozen=True):
     """When to stop exporting it, if no newer value has come."""
 
 
-class Facts(Record, frozen=True):
+class Facts(News, frozen=True):
     """What the setup span says of the process, such as versions."""
 
     attributes: Mapping[str, Any]
 
 
-class RunNotes(Record, frozen=True):
+class RunNotes(News, frozen=True):
     """What each traced step and the rank's exit say of the run so far."""
 
     attributes: Mapping[str, Any]
 
 
-class Observed(Record, frozen=True):
+class Observed(News, frozen=True):
     """All that is now known of one of `names.OBSERVED`. A value may be a `Place`."""
 
     kind: str

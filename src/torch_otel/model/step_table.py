@@ -101,3 +101,7 @@ def from_object(fields: Mapping[str, Any]) -> Block:
 
 def ticks(seconds: float) -> int:
     return round(seconds * TICKS_A_SECOND) if seconds > 0 else 0
+
+
+def all_ticks(seconds: Sequence[float]) -> list[int]:
+    return [round(each * TICKS_A_SECOND) if each > 0 else 0 for each in seconds]

@@ -33,7 +33,7 @@ class Flops:
             self._peak = self._set_peak or peaks.of(state.run_notes.get(names.RUN_DEVICE, ""))
         count /= state.calls.layout.ranks_sharing_samples  # each of them counts the whole batch
         self._count += count
-        if self._peak and (seconds := sum(figures.spent.values())) > 0:
+        if self._peak and (seconds := sum(figures.spent)) > 0:
             self._utilization = count / seconds / self._peak
 
     def points(self) -> Iterator[Point]:

@@ -50,9 +50,9 @@ class HostCounters:
         self._loading.read(now, [*busy, self._state.prefetching])
         return {pid: work for pool in pools for pid, work in pool.items()}
 
-    def until(self, time: float) -> dict[str, float]:
-        """Since the last time that it was asked."""
-        return {"queued": self._queued.take(time), "loading": self._loading.take(time)}
+    def until(self, ends: list[float]) -> dict[str, list[float]]:
+        """For each of these steps, since the one before."""
+        return {"queued": self._queued.share(ends), "loading": self._loading.share(ends)}
 
 
 class _Total:
@@ -71,7 +71,13 @@ class _Total:
         self._sources = {key: seconds for pool in pools for key, seconds in pool.items()}
         self._readings.append((now, self._total))
 
-    def take(self, time: float) -> float:
+    def share(self, ends: list[float]) -> list[float]:
+        if self._total:
+            return list(map(self._take, ends))
+        self._taken = 0.0
+        return [0.0] * len(ends)
+
+    def _take(self, time: float) -> float:
         readings = self._readings
         while len(readings) > 1 and readings[1][0] <= time:
             readings.popleft()

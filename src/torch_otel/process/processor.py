@@ -1,4 +1,4 @@
-"""One turn of work: records in, planned spans and totals out. It has no thread of its own."""
+"""One turn of work: the tape in, planned spans and totals out. It has no thread of its own."""
 
 from __future__ import annotations
 
@@ -11,23 +11,19 @@ from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.system import cpu, memory
 from torch_otel.model import names
 from torch_otel.model.identity import Identity
-from torch_otel.model.records import Attributes, Failure, Position
-from torch_otel.process.flops import Flops
-from torch_otel.process.host_counters import HostCounters
-from torch_otel.process.metrics.budget import Budget
+from torch_otel.model.records import Attributes, Failure
+from torch_otel.process.accounts import Accounts
 from torch_otel.process.metrics.series import Point
-from torch_otel.process.spans.epochs import Epochs
 from torch_otel.process.spans.sampling import Sampling
 from torch_otel.process.spans.traces import Traces
 from torch_otel.process.spans.writer import Planned, SpanWriter
 from torch_otel.process.stalls import describing, idleness
 from torch_otel.process.stalls.watchdog import Prober, Watchdog
 from torch_otel.process.state import Pause, RankState
-from torch_otel.process.steps import measuring
 from torch_otel.process.steps.memory_trend import MemoryTrend
-from torch_otel.process.steps.stack_samples import StackSamples
-from torch_otel.process.steps.timeline import HOLD_S, ClosedStep
-from torch_otel.process.work import SHOWN_ANYWHERE, Work, spelled_out
+from torch_otel.process.steps.timeline import HOLD_S, ClosedStep, awaits_device
+from torch_otel.process.tail import Tail
+from torch_otel.process.work import SHOWN_ANYWHERE, Position, Work
 
 _FAILED_CALL_HOLD_S = 1.0
 _MAY_BE_IDLE_AFTER_S = 5.0
@@ -35,7 +31,7 @@ _QUIET_S = 0.25
 
 
 class Processor:
-    """Turns records into telemetry. The `Worker` makes sure that one thread at a time calls it."""
+    """Turns the tape into telemetry. The `Worker` makes sure that one thread at a time calls it."""
 
     def __init__(
         self, recorder: Recorder, writer: SpanWriter, wake: Callable[[], object] = lambda: None
@@ -46,33 +42,29 @@ class Processor:
             device_timing=settings.device_timing_every > 0, with_code=settings.stack_sample_rate > 0
         )
         self.state.run_notes.update(cpu.cores())
-        self.stack_samples = StackSamples(recorder.clock, settings.stack_sample_rate)
-        self._budget, self._memory = Budget(recorder.started_at), MemoryTrend()
-        self._flops = Flops(self.state, settings.peak_flops)
+        self._memory = MemoryTrend()
         self.totals = self.state.totals
         self.sampling = Sampling(recorder, writer.samples)
         self.traces = Traces(recorder, writer, self.sampling, self.state.device)
+        self._accounts = accounts = Accounts(recorder, self.state, self.traces, self.sampling)
+        self.stack_samples, self.host_counters = accounts.stack_samples, accounts.host_counters
         self.traces.facts, self.traces.rows.notes = self.state.facts, self.state.run_notes
         self.traces.rows.long_summaries = [self.state.calls.layout.attributes]
-        self.traces.rows.segments, self.host_counters = (
-            self.state.segments,
-            HostCounters(self.state),
-        )
+        self.traces.rows.segments = self.state.segments
         self.traces.rows.summaries = [
             self.totals.by_group.attributes,
             self.state.interruptions.attributes,
             self.state.observations.attributes,
             self.stack_samples.attributes,
-            self._budget.attributes,
-            self._flops.attributes,
+            accounts.budget.attributes,
+            accounts.flops.attributes,
             self._memory.attributes,
         ]
         self.exited = False
         self._recorder, self._timeline = recorder, self.state.timeline
-        self._epochs = Epochs(self.traces, self.totals, recorder.clock)
+        self._tail = Tail()
         self._prober = Prober(recorder.device.probe, wake)
         self._watchdog = Watchdog(self.state, settings.stall_timeout, self._now(), self._ask_device)
-        self._previous_end: float | None = None
         self._outside_written_at = 0.0
         self._final_waits: list[wait_counters.Reading] = []
         self._stalled: tuple[float, Planned] | None = None
@@ -89,16 +81,18 @@ class Processor:
     def stall_timeout(self) -> float:
         return self._watchdog.timeout
 
-    def turn(self, *, everything: bool = False) -> bool:
-        """Returns whether it planned a stall, which must not wait behind other spans."""
+    def turn(self, *, everything: bool = False, up_to_date: bool = False) -> bool:
+        """Returns whether it planned a stall, which must not wait behind other spans.
+
+        It leaves the tape's tail unread unless the totals are to be `up_to_date`.
+        """
         now, state = self._now(), self.state
-        state.take(self._recorder.inbox)
+        self.host_counters.read_queue(now)
+        self._read_tape(now, to_its_end=everything or up_to_date)
         self.traces.driver = state.driver
         if not self.exited:
             self._memory.note(now, state.position.number, self._recorder.device.memory)
             self._look_for_idleness(now)
-        self.host_counters.read_queue(now)
-        self.stack_samples.add_from_workers(self.host_counters.read_loaders(now))
         identity = self._close_provisional_run()
         stalled = not self.exited and self._watchdog.due(now)
         if now - self._watchdog.progress_at > _QUIET_S:
@@ -110,7 +104,7 @@ class Processor:
             self._write_failed_calls(now)
             if not self.exited:
                 self.traces.progress(at_once=everything)
-        if box := self._recorder.black_box:
+        if box := self._recorder.tape.black_box:
             box.beat(self.stall_timeout)
         if stalled:
             self._write_stall()
@@ -126,15 +120,14 @@ class Processor:
         self.exited = True
         self.turn(everything=True)
         timeline = self._timeline
-        timeline.spell_out()
         if failure or any(work.failure and not work.written for work in timeline.open):
             self._interrupt(failure, notes, final=True)
         timeline.outside += [work for work in timeline.open if work.kind in SHOWN_ANYWHERE]
         timeline.open = []
         self.traces.outside(timeline.take_outside(0.0, unfinished_too=True), None)
         self.traces.write_late(self._now(), everything=True)
-        self._epochs.close()
-        self._budget.close(self._now())
+        self._accounts.epochs.close()
+        self._accounts.budget.close(self._now())
         self.stack_samples.close()
         self.state.observations.close()
         in_step, launched = self.state.position.start is not None, self._recorder.identity.launched
@@ -153,6 +146,50 @@ class Processor:
             yield metric, value, {**labels, **identity}
         if old := self._superseded:  # or alerts would take it for a stalled, silent rank
             yield names.RANK_INFO, 0, {**old.placement(), **old.attributes()}
+
+    def _read_tape(self, now: float, *, to_its_end: bool) -> None:
+        state, tail = self.state, self._tail
+        state.take(tail.add(self._recorder.tape.take()))
+        self.stack_samples.add_from_workers(self.host_counters.read_loaders(now))
+        self._read_steps(now)
+        oldest = tail.steps[0].ended if tail.steps else self._timeline.last
+        patience = min(HOLD_S, (self.stall_timeout or math.inf) / 2)
+        if to_its_end or not (oldest and now - oldest.end < patience and tail.may_wait):
+            for entries in tail.take_all():
+                state.take(entries)
+        elif tail.steps and state.idle_since is None:
+            state.note_progress(oldest.thread, tail.steps[-1].ended.end)
+        state.calls.device_moved()
+        state.calls.add_to_totals()
+
+    def _read_steps(self, now: float) -> None:
+        """A plain step waits for the next and for the device, and may then be summed."""
+        state, steps, accounts, is_at_rest = self.state, self._tail.steps, self._accounts, False
+        while steps:
+            if steps[0].is_plain and (
+                len(steps) == 1 or awaits_device(steps[0].ended, state.device.reached)
+            ):
+                break
+            step = steps.popleft()
+            may_sum = (
+                step.is_plain and steps[0].is_plain and (is_at_rest or self._comes_to_rest(now))
+            )
+            if not (is_at_rest := bool(may_sum and accounts.sums(step.entries))):
+                accounts.settle()
+                state.take(step.entries)
+        accounts.settle()
+
+    def _comes_to_rest(self, now: float) -> bool:
+        """Writes the steps that we hold as objects. True if nothing is then left for the next one."""
+        state, timeline = self.state, self._timeline
+        state.calls.device_moved()
+        self._write(timeline.ready_steps(now, state.device.reached, is_followed=True))
+        is_paused = state.pauses or state.idle_since is not None
+        return (
+            self._recorder.steps_are_final
+            and timeline.is_empty
+            and not (timeline.held or is_paused)
+        )
 
     def _look_for_idleness(self, now: float) -> None:
         state, since = self.state, self._watchdog.progress_at
@@ -181,8 +218,8 @@ class Processor:
     def _own_points(self) -> Iterator[Point]:
         recorder, watchdog = self._recorder, self._watchdog
         yield from self.totals.points(self._now())
-        yield from self._budget.points()
-        yield from self._flops.points()
+        yield from self._accounts.budget.points()
+        yield from self._accounts.flops.points()
         yield names.RANK_INFO, int(not self.exited), recorder.identity.placement()
         if not self.exited:
             since = watchdog.progress_at
@@ -209,78 +246,28 @@ class Processor:
         if everything and not self.exited:
             ready = timeline.finished_steps(state.device.reached)
         else:
-            ready = timeline.ready_steps(now, state.device.reached, everything=everything)
-        while state.ended_epochs:
-            ended = state.ended_epochs.pop(0)
-            self._epochs.note_end(ended.epoch, ended.time)
-        for step in ready:
-            self._recorder.steps_are_final = True
-            self._write_step(step)
-        self._count_late_items()
-        next_step = timeline.held[0].first if timeline.held else None
-        if self._epochs.has_ended and not (next_step and next_step.epoch is self._epochs.current):
-            self._epochs.close()
+            ready = timeline.ready_steps(
+                now, state.device.reached, everything=everything, is_followed=bool(self._tail.steps)
+            )
+        self._write(ready)
+        self._accounts.count_late_items()
+        epochs, next_step = self._accounts.epochs, timeline.held[0].first if timeline.held else None
+        if not next_step and self._tail.steps:
+            next_step = self._tail.steps[0].ended
+        if epochs.has_ended and not (next_step and next_step.epoch is epochs.current):
+            epochs.close()
         self.traces.write_late(now, everything=False)
 
-    @guarded
-    def _write_step(self, step: ClosedStep) -> None:
-        state, first = self.state, step.first
-        previous_end, self._previous_end = self._previous_end, step.end
-        self._add_pauses(step, previous_end)
-        samples = self.stack_samples.during(step, state.device)
-        measured = measuring.measure(step, previous_end, state.device, [s.time for s in samples])
-        self.stack_samples.count(samples, measured.doing, is_first=not step.number)
-        self._budget.add_step(first.mode, measured)
-        whole = not first.joined and not first.failure
-        if whole:
-            self._note_place(step)
-            self._flops.add_step(measured, step.trainer_flops)
-        host = self.host_counters.until(step.end)
-        self.traces.rows.add_step(step.number, first.mode, measured, host, shadowed=first.joined)
-        lane = self.traces.step(step, measured)
-        if self.traces.rows.is_full:
-            self.traces.progress(at_once=True)
-        if lane is None:
-            self._keep_what_outlives(step)
-        if whole:
-            self.totals.add_step(first.mode, measured, lane)
-            if first.epoch:
-                self._epochs.add_step(first.epoch, measured.end, measured.items, lane)
-        state.device.forget_before(step.end)
-
-    def _add_pauses(self, step: ClosedStep, previous_end: float | None) -> None:
-        """One may reach into the next step, since its ends are known only roughly."""
+    def _write(self, steps: list[ClosedStep]) -> None:
         state = self.state
-        for pause in [each for each in state.pauses.copy() if each.start < step.end]:
-            step.ledger.activities["paused"].append(pause[:2])
-            if pause.end <= step.end:
-                state.pauses.remove(pause)
-                if pause.is_idle and previous_end and step.number not in state.segments:
-                    state.segments.append(step.number)
-
-    def _note_place(self, step: ClosedStep) -> None:
-        totals, rank = self.totals, self._recorder.identity.rank
-        if stages := step.attributes.get(names.LOCAL_STAGES):
-            totals.stage = min(stages)
-        totals.counts_for_job = self.state.calls.layout.counts_for_job(rank, totals.stage)
-
-    def _keep_what_outlives(self, untraced: ClosedStep) -> None:
-        for call in self.state.calls.unfinished.values():
-            call.outlived_untraced_step |= untraced.start <= call.start <= untraced.end
-        operations = [w for w in untraced.work if w.kind == "operation" and not w.written]
-        self._timeline.outside += [work for work in operations if not work.end]
-        if finished := [work for work in operations if work.end]:
-            self.traces.rare_work(finished)
-
-    def _count_late_items(self) -> None:
-        """Their step is written, with the inferred items, and a counter can't take those back."""
-        while self.state.late_items:
-            late = self.state.late_items.pop()
-            assert late.ended is not None
-            inferred = late.ended.inferred
-            items = {u: max(n - inferred.get(u, 0), 0) for u, n in (late.items or {}).items()}
-            self.totals.add_items(late.ended.mode, items)
-            self.traces.rows.add_items(late.ended.mode, items)
+        self.traces.driver = state.driver
+        while state.ended_epochs:
+            ended = state.ended_epochs.pop(0)
+            self._accounts.epochs.note_end(ended.epoch, ended.time)
+        for step in steps:
+            self._recorder.steps_are_final = True
+            state.calls.add_to_totals()  # a traced step tells of the calls so far
+            self._accounts.add(step)
 
     @guarded
     def _write_outside(self, now: float, everything: bool) -> None:
@@ -288,8 +275,13 @@ class Processor:
         timeline.outside += state.calls.failed_late
         state.calls.failed_late.clear()
         timeline.release(now, state.step_start, state.driver, everything=everything)
-        if everything or (timeline.outside and now - self._outside_written_at >= HOLD_S / 2):
-            self._outside_written_at = now
+        has_any = timeline.outside or self._accounts.summed_outside
+        if everything or (has_any and now - self._outside_written_at >= HOLD_S / 2):
+            if self._accounts.summed_outside and not (
+                timeline.outside or self.traces.is_interval_due
+            ):
+                self.traces.pass_over_interval()
+            self._outside_written_at, self._accounts.summed_outside = now, False
             first_held = timeline.held[0].start if timeline.held else state.step_start
             reached = float("inf") if everything else max(state.device.reached, now - 30)
             self.traces.outside(timeline.take_outside(reached), first_held)
@@ -327,10 +319,8 @@ class Processor:
         if next_step and timeline.held:  # the host has gone on, and the device is stuck in this one
             step = timeline.held[0]
             position = Position(step.thread, step.number, step.start, step.first.global_offset)
-            step.work = spelled_out(step.work)
             done = [work for work in step.work if 0 < work.end <= state.device.reached]
             return self.traces.interrupted_step(position, step.start, done, failure, notes)
-        timeline.spell_out()
         start, fetches = state.position.start, list(state.fetches)
         if start is None and fetches:
             start = fetches[0].start
@@ -343,7 +333,7 @@ class Processor:
                 work.written = True
             return self.traces.interrupted_outside(self._watchdog.progress_at, failure, notes)
         done += [
-            Work("phase", "data", fetch.start, fetch.end, fetch.thread)
+            Work("phase", "data", fetch.start, fetch.end, fetch.site.thread)
             for fetch in fetches
             if fetch.end > state.fetches_written_until
         ]

@@ -20,7 +20,7 @@ from itertools import pairwise
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from opentelemetry import context, metrics, trace
+from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.metrics import Histogram
 from opentelemetry.sdk import version
@@ -195,29 +195,9 @@ def preferences(exporter: object) -> tuple[Any, Any]:
     return temporality, getattr(exporter, "_preferred_aggregation", None)
 
 
-def suppress_instrumentation() -> None:
-    """For the rest of this thread's life, so that our exports aren't themselves traced."""
-    key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
-    context.attach(context.set_value(key, True))
-
-
 def event_limit(tracer: Any) -> int:
     limit = getattr(getattr(tracer, "_span_limits", None), "max_events", None)
     return 1 << 30 if limit is None else int(limit)
-
-
-def count_truncation(tracer: Any, attributes: Attributes) -> None:
-    """The SDK cuts at the user's limits without a word."""
-    limits = getattr(tracer, "_span_limits", None)
-    most, longest = (getattr(limits, f"max_span_attribute{n}", None) for n in ("s", "_length"))
-    cut = max(0, len(attributes) - most) if most is not None else 0
-    if longest is not None:
-        for value in attributes.values():
-            parts = value if isinstance(value, list | tuple) else [value]
-            cut += any(isinstance(part, str) and len(part) > longest for part in parts)
-    if cut:
-        guard.dropped["attributes"] += cut
-        guard.warn_once("the SDK's span limits (OTEL_*_LIMIT) cut attributes from a span of ours")
 
 
 def keep_off_global_random(patches: Patches) -> None:

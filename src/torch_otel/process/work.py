@@ -1,20 +1,32 @@
-"""Pieces of work as our thread knows them, put together from the records that mention each."""
+"""Pieces of work as our thread knows them, put together from the tape's entries."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msgspec import Struct
-from opentelemetry.trace import SpanContext
 
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Ended, Failure, Group, Issued, Request, Thread
+from torch_otel.model.records import Attributes, Failure, Group, Request, Thread
+from torch_otel.model.sites import CallSite, Parent
 
 Span = tuple[float, float]
-_LONGEST_BURST = 128
+CallKey = tuple[CallSite, float, int]
+"""A call's site, time and sequence number as it was issued."""
 SHOWN_ANYWHERE = ("collective", "operation", "replay")
 """The kinds that get a span in a step or outside one. Phases get one only in a step."""
+
+
+class Position(NamedTuple):
+    """Where the training thread stands."""
+
+    thread: Thread | None = None
+    number: int = 0
+    """Of the step under way, or the next."""
+    start: float | None = None
+    """None between steps."""
+    global_offset: int | None = None
 
 
 class Work(Struct, eq=False, gc=False):
@@ -29,7 +41,7 @@ class Work(Struct, eq=False, gc=False):
     start: float
     end: float
     thread: Thread
-    parent: SpanContext | None = None
+    parent: Parent | None = None
     failure: Failure | None = None
     written: bool = False
     attributes: Mapping[str, Any] | None = None
@@ -47,7 +59,7 @@ class Work(Struct, eq=False, gc=False):
 class Collective(Work, kw_only=True):
     """A collective or a transfer. On a device, `end` is when the host had launched it."""
 
-    issued: Issued
+    key: CallKey
     request: Request
     group: Group
     sequence: int
@@ -62,21 +74,21 @@ class Collective(Work, kw_only=True):
     """Its bounds on the device's own clock."""
 
     @staticmethod
-    def of(issued: Issued) -> Collective:
-        request = issued.request
+    def of(site: CallSite, time: float, sequence: int) -> Collective:
+        request = site.request
         return Collective(
             "collective",
             request.name,
-            issued.time,
+            time,
             0.0,
-            issued.thread,
-            issued.parent,
-            issued=issued,
+            site.thread,
+            site.parent,
+            key=(site, time, sequence),
             request=request,
-            group=issued.group,
-            sequence=issued.sequence,
+            group=site.group,
+            sequence=sequence,
             peer=request.peer,
-            blocking=issued.blocking,
+            blocking=site.blocking,
         )
 
     @property
@@ -93,57 +105,3 @@ class Collective(Work, kw_only=True):
         if self.request.on_device:
             return self.device_seconds is not None
         return bool(self.end) and self.timing != "launch"
-
-
-class Burst(Work, kw_only=True):
-    """Blocking calls of one kind that a thread made on the host in a row, and that all succeeded.
-
-    An ordinary step needs only their sums. They become objects where a span or a stall shows them.
-    """
-
-    issued: list[Issued]
-    spans: list[Span]
-
-    @staticmethod
-    def at(tape: Sequence[Any], start: int) -> Burst | None:
-        """The one that begins with this `Issued` record, if any does."""
-        first, calls, spans = tape[start], [], []
-        thread, group, name, origin = (
-            first.thread,
-            first.group,
-            first.request.name,
-            first.request.origin,
-        )
-        for at in range(start, min(start + 2 * _LONGEST_BURST, len(tape) - 1), 2):
-            issued, ended = tape[at], tape[at + 1]
-            if not (
-                type(ended) is Ended
-                and ended.issued is issued
-                and ended.timing == "completion"
-                and ended.failure is None
-                and issued.blocking
-                and issued.thread is thread
-                and issued.group is group
-                and issued.request.name == name
-                and issued.request.origin == origin
-                and not issued.request.on_device
-            ):
-                break
-            calls.append(issued)
-            spans.append((issued.time, ended.time))
-        if len(calls) < 2 or name in names.TRANSFERS:
-            return None
-        return Burst("burst", name, first.time, spans[-1][1], thread, issued=calls, spans=spans)
-
-    def as_calls(self) -> list[Collective]:
-        made = list(map(Collective.of, self.issued))
-        for call, (_, end) in zip(made, self.spans, strict=True):
-            call.end = end
-        return made
-
-
-def spelled_out(pieces: Iterable[Work]) -> list[Work]:
-    """With each burst's calls in its place."""
-    return [
-        each for work in pieces for each in (work.as_calls() if type(work) is Burst else (work,))
-    ]

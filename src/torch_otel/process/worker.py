@@ -1,4 +1,4 @@
-"""Our two threads: one processes records and writes spans, the other flushes the providers.
+"""Our two threads: one reads the tape and writes spans, the other flushes the providers.
 
 A flush can block for as long as a collector is silent, and the watchdog must not wait for it.
 """
@@ -13,13 +13,13 @@ from math import inf
 from typing import Any
 
 from opentelemetry import metrics, trace
+from opentelemetry.instrumentation.utils import suppress_instrumentation
 
 from torch_otel.capture.guard import guarded
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.system import cpu
 from torch_otel.model import names
 from torch_otel.model.records import Attributes, Failure
-from torch_otel.process import sdk_internals
 from torch_otel.process.metrics import meters
 from torch_otel.process.metrics.series import Point
 from torch_otel.process.own_cost import OwnCost
@@ -97,7 +97,9 @@ class Worker:
         try:
             if collecting:
                 self._cost.read()
-            stalled = not self.processor.exited and self.processor.turn(everything=everything)
+            stalled = not self.processor.exited and self.processor.turn(
+                everything=everything, up_to_date=collecting
+            )
             due = collecting or self._now() >= self._histograms_due_at
             due = due or self.processor.totals.unrecorded > _MOST_UNRECORDED
             settled = self.processor.is_settled
@@ -144,8 +146,8 @@ class Worker:
             _EARLY_METRICS_EVERY_S if now < self._early_until else self._metrics_every_s or inf
         )
 
+    @suppress_instrumentation()
     def _process(self) -> None:
-        sdk_internals.suppress_instrumentation()
         while not self._stopped:
             self._sample_for(min(_TICK_S, max((self.processor.stall_timeout or inf) / 2, 0.1)))
             self._nudge.clear()

@@ -70,7 +70,9 @@ class Report:
         if budget := self.budget:
             found |= {"wall": budget.wall, "goodput": budget.goodput}
             found |= {f"budget/{part}": s / budget.wall for part, s in budget.parts.items()}
-        found |= {f"bottleneck/{e.cause}": e.share for e in reversed(self.bottlenecks) if e.share}
+        for each in reversed(self.bottlenecks):
+            if each.share is not None:
+                found[f"bottleneck/{each.cause}"] = each.share
         found |= {f"correctness/{each.cause}": 1 for each in self.correctness}
         return found
 

@@ -138,7 +138,8 @@ def test_events_are_few_and_reused_and_zero_turns_them_off(scenarios, bare, back
     def added(scenario, name):
         return counted(scenarios, scenario, name)[0] - counted(bare, scenario, name)[0]
 
-    assert added("every_tenth", "events_created") < 40
+    # Torch's own keep no time. It makes more of them the more steps fit between its watchdog's rounds.
+    assert 0 < added("every_tenth", "timed_events_created") < 40
     # Two for the fetch, for backward, for the optimizer, for the call that blocks and for the wait.
     # On nccl2, which is the default from torch 2.15, torch also calls wait() on its blocking calls.
     a_step = 12 if backend == "nccl2" or torch.__version__ >= "2.15" else 10

@@ -11,13 +11,13 @@ from torch_otel.process.steps.recent_work import Trail
 @pytest.mark.parametrize("steps", [10, 2000])
 def test_the_file_gives_the_trail_that_our_thread_has_however_often_it_wraps(tmp_path, steps):
     rig = Rig()
-    rig.recorder.black_box = black_box.BlackBox(tmp_path / "box")
+    rig.recorder.tape.black_box = black_box.BlackBox(tmp_path / "box")
     loader = rig.make("main").loop.new_loader_pass()
     for step in range(steps):
         if step == steps - 3:
             rig.fetch(loader)
         rig.fetch(loader).train()
-    rig.fetch(loader, error=StopIteration()).turn()
+    rig.fetch(loader, error=StopIteration()).turn(3)
     entries = black_box.entries((tmp_path / "box").read_bytes())
     saved, own = (
         json.loads(t.as_text()) for t in (Trail.from_black_box(entries), rig.processor.state.trail)

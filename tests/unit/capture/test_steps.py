@@ -1,10 +1,11 @@
 """The step machine, driven directly."""
 
 import pytest
+from msgspec import Struct
 
 from tests.support.rig import Rig
 from torch_otel.capture.steps.machine import State
-from torch_otel.model import records
+from torch_otel.model import records, sites
 
 
 def bounds(rig):
@@ -48,12 +49,12 @@ def test_two_prefetched_batches_in_every_step_are_both_counted():
     assert (sum(samples), samples[-5:]) == (80, [8] * 5)
 
 
-def test_every_record_is_immutable_and_work_names_its_thread():
-    rig = Rig().make("main").train().on("saver").save(1).all_reduce()
-    assert all(record.__struct_config__.frozen for record in rig.recorder.inbox)
-    work = (records.Issued, records.Began, records.Spent, records.StepEnded)
-    threads = [record.thread.name for record in rig.recorder.inbox if type(record) in work]
-    assert threads == ["main"] * 5 + ["saver"] * 2
+def test_all_on_the_tape_is_immutable_and_work_names_its_thread():
+    entries = Rig().make("main").train().on("saver").save(1).all_reduce().recorder.tape.entries
+    assert all(each.__struct_config__.frozen for each in entries if isinstance(each, Struct))
+    work = (sites.CallSite, sites.WorkSite, sites.SpentSite, records.StepEnded)
+    threads = [each.thread.name for each in entries if type(each) in work]
+    assert threads == ["main"] * 8 + ["saver"] * 3
 
 
 def test_a_declared_step_outranks_detection_and_an_explicit_one_outranks_that():

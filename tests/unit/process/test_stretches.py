@@ -13,7 +13,9 @@ def test_overlap_counts_each_moment_once(pieces, start, end):
     covered = {moment for first, length in pieces for moment in range(first, first + length)}
     merged = intervals.union([(first, first + length) for first, length in pieces])
     assert intervals.overlap(merged, start, end) == len(covered & set(range(start, end)))
-    cover = intervals.Cover(merged)
-    assert cover.within(start, end) == len(covered & set(range(start, end)))
-    left = {*range(5, 15), *range(18, 45)} & set(range(start, end)) - covered
-    assert cover.left_of([(5, 15), (18, 45)], start, end) == len(left)
+    whole = {*range(5, 15), *range(18, 45)}
+    taken, left = (
+        [moment for span in spans for moment in range(*span)]
+        for spans in intervals.split([(5, 15), (18, 45)], merged)
+    )
+    assert (taken, left) == (sorted(whole & covered), sorted(whole - covered))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.rig import Rig
-from torch_otel.model import names, records
+from torch_otel.model import names
 from torch_otel.process.steps import timeline
 
 PARTS = (*names.CAUSES, *names.PAUSES)
@@ -49,8 +49,7 @@ class Interleaved(Rig):
             self.spend(seconds).communication.completed(issued)
             self.communication.end_wait(wait)
         elif action == "collect":
-            start, thread = self.now, self.threads.here().thread
-            self.recorder.add(records.Spent("gc", "gc", start, self.spend(seconds).now, thread))
+            self.recorder.note_collection(self.now, self.spend(seconds).now)
         else:
             {
                 "fetch": lambda: self.fetch(self._loader, seconds),

@@ -28,6 +28,13 @@ def test_its_metrics_are_flat_numbers():
     assert 0.4 < metrics["bottleneck/input"] <= 0.5
 
 
+def test_a_bottleneck_that_costs_no_time_is_among_its_metrics():
+    found = torch_otel.Report.of(Loaded(Builder(2).train(20).analysis().run))
+    growth = torch_otel.Bottleneck("memory_growth", 0.0, [0], "", [], "")
+    vars(found)["bottlenecks"] = [growth]
+    assert found.metrics()["bottleneck/memory_growth"] == 0
+
+
 @pytest.mark.parametrize("absent", ["absent", "~nobody-at-all/runs"])
 def test_bad_input_raises_with_the_cause(absent):
     with pytest.raises(torch_otel.InputError, match="no such file"):

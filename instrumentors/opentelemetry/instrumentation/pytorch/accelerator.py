@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ class _TorchsRuntime:
 
     is_idle = has_passed
 
-    def seconds_between(self, earlier: Any, later: Any) -> float:
-        return float(earlier.elapsed_time(later)) / 1000
+    def seconds_between(self, passed: Any, other: Any) -> float | None:
+        return float(passed.elapsed_time(other)) / 1000 if other.query() else None
 
 
 class Accelerator:
@@ -39,12 +40,16 @@ class Accelerator:
         self._module = getattr(torch, kind)
         self._event = getattr(torch._C, f"_{kind.title()}EventBase")
         self._current_stream = getattr(torch._C, f"_{kind}_getCurrentStream")
-        self._is_capturing = getattr(self._module, "is_current_stream_capturing", bool)
+        self.capturing: Callable[[], bool] = getattr(
+            torch._C, f"_{kind}_isCurrentStreamCapturing", bool
+        )
         self._streams: dict[tuple[int, int], Any] = {}
         self._runtime: CudaRuntime | _TorchsRuntime = _TorchsRuntime()
         if kind == "cuda":
             with contextlib.suppress(AttributeError):  # a build that links it statically
                 self._runtime = CudaRuntime()
+        self.has_passed = self._runtime.has_passed
+        self.seconds_between = self._runtime.seconds_between
 
     def current(self) -> int | None:
         if not self._module.is_initialized():
@@ -67,9 +72,6 @@ class Accelerator:
             return True
         return False
 
-    def capturing(self) -> bool:
-        return bool(self._is_capturing())
-
     def default_stream(self, index: int) -> int:
         return 0 if self._module is torch.cuda else self.current_stream(index)
 
@@ -82,12 +84,6 @@ class Accelerator:
 
     def event(self) -> Any:
         return self._event(enable_timing=True)
-
-    def has_passed(self, event: Any) -> bool:
-        return self._runtime.has_passed(event)
-
-    def seconds_between(self, earlier: Any, later: Any) -> float:
-        return self._runtime.seconds_between(earlier, later)
 
     def record(self, event: Any, index: int, stream: int) -> None:
         event.record(self._streams.get((index, stream)) or self._stream(index, stream))

@@ -33,7 +33,9 @@ class CudaRuntime:
 
         self._query_event = function("EventQuery", c_void_p)
         self._query_stream = function("StreamQuery", c_void_p)
-        self._elapsed_time = function("EventElapsedTime", POINTER(c_float), c_void_p, c_void_p)
+        self._elapsed_time = function("EventElapsedTime", c_void_p, c_void_p, c_void_p)
+        self._milliseconds = c_float()
+        self._milliseconds_at = ctypes.addressof(self._milliseconds)
         self._copy = function("MemcpyAsync", c_void_p, c_void_p, c_size_t, c_int, c_void_p)
         self._function = function
         self._set_device = function("SetDevice", c_int)
@@ -46,10 +48,10 @@ class CudaRuntime:
     def is_idle(self, stream: Any) -> bool:
         return self._is_done(self._query_stream(stream.cuda_stream))
 
-    def seconds_between(self, earlier: Any, later: Any) -> float:
-        milliseconds = c_float()
-        self._check(self._elapsed_time(milliseconds, earlier.cuda_event, later.cuda_event))
-        return milliseconds.value / 1000
+    def seconds_between(self, passed: Any, other: Any) -> float | None:
+        """One thread at a time. The driver's answer says whether it is ready, so no query is needed."""
+        status = self._elapsed_time(self._milliseconds_at, passed.cuda_event, other.cuda_event)
+        return self._milliseconds.value / 1000 if not status or self._is_done(status) else None
 
     def set_device(self, index: int) -> None:
         self._check(self._set_device(index))

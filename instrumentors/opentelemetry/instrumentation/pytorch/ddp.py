@@ -68,9 +68,9 @@ def install(probe: Probe) -> None:
             init.attributes.update(_construction(model, call.argument(1, "module")))
         if call.error is None:
             roles.declare(model.process_group, "data", "ddp")
-            models[model] = _Seen(_SAMPLE_RATE, made_at=probe.users_place())
+            models[model] = seen = _Seen(_SAMPLE_RATE, made_at=probe.users_place())
             if checks := Checks.current:
-                checks.replicas.wrapped(model)
+                checks.replicas.wrapped(model, seen.made_at)
 
     def set_sample_rate(call: Call) -> Iterator[None]:
         yield
@@ -82,14 +82,15 @@ def install(probe: Probe) -> None:
         origins.Seen.buckets = 0
         if (seen := models.get(model)) is None:  # it is older than our patches, or a copy
             seen = models[model] = _Seen()
-        roles.declare(model.process_group, "data", "ddp")
+        if not seen.unsampled:  # now and then is enough
+            roles.declare(model.process_group, "data", "ddp")
         passes.begin(model, (call.args[1:], call.keywords))
-        if (checks := Checks.current) and torch.is_grad_enabled():
+        if (trains := torch.is_grad_enabled()) and (checks := Checks.current):
             checks.replicas.called(model)
         yield from origins.within(_WAITING)
         if call.error is not None:
             passes.end(model, call.error)
-        elif torch.is_grad_enabled() and model.require_backward_grad_sync:
+        elif trains and model.require_backward_grad_sync:
             _publish(probe, model, seen)
 
     def run_forward(call: Call) -> Iterator[None]:

@@ -53,7 +53,8 @@ class Device(Protocol):
     def event(self) -> Event: ...
     def has_passed(self, event: Event) -> bool: ...
 
-    def seconds_between(self, earlier: Event, later: Event) -> float: ...
+    def seconds_between(self, passed: Event, other: Event) -> float | None:
+        """None if the device has not passed the other."""
 
     def record(self, event: Event, index: int, stream: int) -> None: ...
     def make(self, event: Event, index: int, stream: int) -> None:
@@ -234,19 +235,24 @@ class DeviceClock:
         self.missed += 1
         return self._now()
 
-    @guarded
     def _mark(self, stream: int, pending: deque[tuple[float, Event]]) -> float | None:
         device, index = self.device, self.index
         if device is None or index is None:
             return None
         if self._unread >= _READ_EVERY_MARKS or self.last_mark - self._read_at > _READ_EVERY_S:
             self.read()
-        with self._recording:
-            if self.in_capture() or (event := self._take_event(device)) is None:
-                return None
-            now = self.last_mark = self._now()
-            device.record(event, index, stream)
-            pending.append((now, event))
+        try:  # the hook must go on without its mark
+            with self._recording:
+                if self.captures or device.capturing():
+                    return None
+                if (event := self._free.pop() if self._free else self._take_event(device)) is None:
+                    return None
+                now = self.last_mark = self._now()
+                device.record(event, index, stream)
+                pending.append((now, event))
+        except Exception as error:
+            guard.caught("clock.DeviceClock._mark", error)
+            return None
         self._unread += 1
         return now
 
@@ -266,20 +272,24 @@ class DeviceClock:
         marks, side_marks = [], []
         pending, side_pending = self._pending, self._side_pending
         try:
-            while pending and device.has_passed(pending[0][1]):
-                host_time, event = pending.popleft()
-                if self._anchor is None:
-                    self._anchor_time = host_time - self._alignment.offset
-                else:
-                    self._anchor_time += device.seconds_between(self._anchor, event)
-                    self._free.append(self._anchor)
-                self._anchor = event
+            if self._anchor is None and pending and device.has_passed(pending[0][1]):
+                host_time, self._anchor = pending.popleft()
+                self._anchor_time = host_time - self._alignment.offset
                 marks.append((host_time, self._anchor_time))
-            while self._anchor and side_pending and device.has_passed(side_pending[0][1]):
+            between, free = device.seconds_between, self._free
+            while self._anchor and pending:
+                if (seconds := between(self._anchor, pending[0][1])) is None:
+                    break
+                free.append(self._anchor)
+                host_time, self._anchor = pending.popleft()
+                self._anchor_time += seconds
+                marks.append((host_time, self._anchor_time))
+            while self._anchor and side_pending:
+                if (seconds := between(self._anchor, side_pending[0][1])) is None:
+                    break
                 host_time, event = side_pending.popleft()
-                seconds = device.seconds_between(self._anchor, event)
                 side_marks.append((host_time, self._anchor_time + seconds))
-                self._free.append(event)
+                free.append(event)
         finally:  # what was read before the device failed still holds
             if marks:
                 self._alignment.reached(marks)

@@ -9,7 +9,8 @@ from typing import Protocol
 from torch_otel.capture.device.clock import Event
 from torch_otel.capture.hooks.sequences import Sequences
 from torch_otel.capture.steps.embedded import Shape
-from torch_otel.model.records import Issued, Request
+from torch_otel.model.records import Request
+from torch_otel.model.sites import Issued
 
 _MOST_MARKS = 1024
 

@@ -4,36 +4,31 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-
-from opentelemetry.trace import SpanContext
+from operator import attrgetter
 
 from torch_otel.capture.hooks.captured import Graph
 from torch_otel.capture.hooks.sequences import Sequences
 from torch_otel.capture.recorder import Recorder, users_span
-from torch_otel.capture.steps.machine import State
+from torch_otel.capture.steps.machine import DECLARED, StepMachine
 from torch_otel.capture.steps.threads import Threads
 from torch_otel.capture.system import places
 from torch_otel.model import names
-from torch_otel.model.records import (
+from torch_otel.model.records import Failure, Group, GroupGone, Request, RoleChanged
+from torch_otel.model.sites import (
     Began,
+    CallSite,
     Ended,
-    Failure,
-    Finished,
-    Group,
-    GroupGone,
     Issued,
+    Parent,
     Renumbered,
-    Request,
-    RoleChanged,
-    Spent,
-    Thread,
     Unwatched,
+    WorkSite,
 )
 
 _MOST_UNAWAITED = 64
+_COMPLETED_AT = attrgetter("completed_at")
 _CAPTURED = -1
 """The number of a call, and the time of a wait, that only goes into a graph."""
-_DECLARED = State.DECLARED  # looking up an enum's member is slow
 
 
 class Communication:
@@ -45,7 +40,8 @@ class Communication:
 
     def __init__(self, recorder: Recorder, threads: Threads) -> None:
         self._recorder, self._device, self._add = recorder, recorder.device, recorder.add
-        self._now = recorder.clock.now
+        self._now, self._write = recorder.clock.now, recorder.tape.write
+        self._local = threads.local
         self._here, self._numbering = threads.here, threads.numbering
         self._carried: dict[int, dict[int, Issued]] = defaultdict(dict)
         """By side stream and address: the calls that it is held up by, and that compute hasn't waited for."""
@@ -77,7 +73,7 @@ class Communication:
         self, request: Request, sequences: Sequences, *, blocking: bool, device: int | None = None
     ) -> Issued:
         """`device` is the index of the one that the call's tensors are on."""
-        steps = self._here()
+        steps = self._local.steps or self._here()
         if not self._recorder.awake:
             self._recorder.wake()
         if request.name in names.TRANSFERS:
@@ -88,17 +84,21 @@ class Communication:
             sequence = sequences.collectives = sequences.collectives + 1
         if sequences.is_shared and steps.open.start is not None:
             steps.open.communicated = True
-        parent = None if steps.state is _DECLARED else users_span()
-        group, thread = sequences.group, steps.thread
+        parent = None if steps.state is DECLARED else users_span()
         if request.on_device and steps.drives:
-            if device is not None:
+            if device is not None and device != self._device.index:
                 self._device.use(device)
-            return self._arrive_on_device(request, group, sequence, thread, blocking, parent)
-        is_marked = blocking and self._device.index is not None and not request.on_device
-        time = steps.mark() if is_marked else self._now()
-        issued = Issued(request, group, sequence, time, thread, blocking, parent)
-        self._add(issued)
-        return issued
+            return self._arrive_on_device(
+                steps, request, sequences.group, sequence, blocking, parent
+            )
+        if request.on_device:
+            site = steps.sites[CallSite, request, sequences.group, blocking, parent, "launch"]
+            time = self._now()
+        else:
+            site = steps.sites[CallSite, request, sequences.group, blocking, parent]
+            time = steps.mark() if blocking and self._device.index is not None else self._now()
+        self._write(site, time, 0.0, sequence)
+        return Issued(site, time, sequence)
 
     def capture(
         self, graph: Graph, request: Request, sequences: Sequences, *, blocking: bool
@@ -107,7 +107,7 @@ class Communication:
         graph.calls.append((request, sequences))
         stream, thread = self._device.current_stream(), self._here().thread
         holds_compute = blocking and stream == graph.stream
-        issued = Issued(request, sequences.group, _CAPTURED, 0.0, thread, holds_compute)
+        issued = Issued(CallSite(thread, request, sequences.group, holds_compute), 0.0, _CAPTURED)
         if holds_compute:
             graph.mark()
         elif blocking and stream is not None:
@@ -120,27 +120,35 @@ class Communication:
         """A call that was captured in a graph runs again. No event can be put around it."""
         steps, now = self._here(), self._now()
         steps.open.communicated |= sequences.is_shared and steps.open.start is not None
-        issued = Issued(request, sequences.group, sequences.next(request), now, steps.thread)
-        self._add(issued)
-        self._add(Ended(issued, now, "launch"))
+        site = steps.sites[CallSite, request, sequences.group, False, None, "launch"]
+        issued = Issued(site, now, sequences.next(request))
+        self._write(site, now, 0.0, issued.sequence)
+        self._write(site, now, now, issued.sequence)
         return issued
 
     def launched_on_device(self, issued: Issued) -> None:
         """The backend has put the call on a stream."""
         if issued.sequence == _CAPTURED:
-            if issued.blocking:
+            if issued.site.blocking:
                 self._mark_in_graph()
             return
-        if (stream := self._side_starts.pop(id(issued), None)) is not None:
-            time = self._device.mark_side(stream)
+        site, time = issued.site, None
+        if site.blocking:
+            time = (self._local.steps or self._here()).mark()
+        elif site.timing == "device":
+            time = self._device.mark_side(self._side_starts.pop(id(issued)))
+        timing = "device" if time is not None and self._device.last_mark >= time else "launch"
+        if timing == site.timing:
+            self._write(site, time or self._now(), issued.time, issued.sequence)
         else:
-            time = self._here().mark() if issued.blocking else None
-        marked = time is not None and self._device.last_mark >= time
-        self._add(Ended(issued, time or self._now(), "device" if marked else "launch"))
+            self._add(Ended(issued, time or self._now(), timing))
 
     def completed(self, issued: Issued, error: BaseException | None = None) -> None:
-        failure = None if error is None else Failure.of(error)
-        self._add(Ended(issued, self._now(), "completion", failure))
+        if error is None:
+            now = issued.completed_at = self._now()
+            self._write(issued.site, now, issued.time, issued.sequence)
+        else:
+            self._add(Ended(issued, self._now(), failure=Failure.of(error)))
 
     def has_no_future(self, issued: Issued) -> None:
         self._add(Unwatched(issued))
@@ -154,10 +162,10 @@ class Communication:
         if issued.sequence == _CAPTURED:
             return
         self._side_starts.pop(id(issued), None)
-        unsent = issued.request.name not in ("barrier", *names.TRANSFERS)
+        unsent = issued.site.request.name not in ("barrier", *names.TRANSFERS)
         if unsent and issued.sequence == sequences.collectives:
             sequences.collectives -= 1
-            self._add(Renumbered(issued, 0, issued.request.peer))
+            self._add(Renumbered(issued, 0, issued.site.request.peer))
         self.completed(issued, error)
 
     def received_from(self, issued: Issued, sequences: Sequences, peer: int) -> None:
@@ -165,27 +173,28 @@ class Communication:
 
     def begin_wait(self, calls: Sequence[Issued] = ()) -> Began | None:
         """The job is about to wait for these calls, or for some that we can't name."""
-        if self._device.is_capturing_here():
+        if self._device.captures and self._device.is_capturing_here():
             return self._begin_wait_in_graph(self._device.current_stream(), calls)
         if not self._recorder.awake:
             return None
         steps = self._here()
         if self._device.index is not None and steps.drives:
             stream = self._device.current_stream()
-            on_host = bool(calls) and not calls[0].request.on_device
+            on_host = bool(calls) and not calls[0].site.request.on_device
             if stream is not None and stream != self._device.compute_stream and not on_host:
                 self._carry(stream, calls)  # compute goes on, until it waits for that stream
                 return None
-        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=tuple(calls))
-        self._add(wait)
-        return wait
+        return steps.phases.begin_other("wait", "wait", steps.mark(), calls)
 
     def end_wait(self, wait: Began | None, error: BaseException | None = None) -> None:
         if wait is not None and wait.time == _CAPTURED:
             self._mark_in_graph()
         elif wait is not None:
-            failure = None if error is None else Failure.of(error)
-            self._add(Finished(wait, self._here().mark(), failure))
+            end = self._here().mark()
+            # DDP copies gradients out before its wait returns. On the host we know when that began.
+            if wait.calls and error is None and all(ends := list(map(_COMPLETED_AT, wait.calls))):
+                end = min(max(wait.time, *ends), end)
+            self._recorder.tape.finish(wait, end, error)
 
     def waited_unseen(self) -> None:
         """The compute stream waited where no mark could be put, so this step's own time is unknown."""
@@ -193,7 +202,7 @@ class Communication:
             graph.marks = None
             return
         now = self._now()
-        self._add(Spent("unmeasured", "unmarked_wait", now, now, self._here().thread))
+        self._here().phases.note("unmeasured", "unmarked_wait", now, now)
 
     # FSDP and others communicate on side streams, and later make compute wait for those streams.
 
@@ -220,9 +229,7 @@ class Communication:
             return None
         if not (calls := self._take_carried(calls)):
             return None  # compute has waited for them before
-        wait = Began("wait", "wait", steps.mark(), steps.thread, calls=calls)
-        self._add(wait)
-        return wait
+        return steps.phases.begin_other("wait", "wait", steps.mark(), calls)
 
     def _begin_wait_in_graph(self, stream: int | None, calls: Sequence[Issued]) -> Began | None:
         if stream is None or (graph := self.being_captured()) is None:
@@ -232,7 +239,7 @@ class Communication:
             self._carry(stream, calls)
         elif self._take_carried(calls) or fresh:
             graph.mark()
-            return Began("wait", "wait", _CAPTURED, self._here().thread)
+            return Began(WorkSite(self._here().thread, "wait", "wait"), _CAPTURED)
         return None
 
     def _mark_in_graph(self) -> None:
@@ -241,29 +248,34 @@ class Communication:
 
     def _arrive_on_device(
         self,
+        steps: StepMachine,
         request: Request,
         group: Group,
         sequence: int,
-        thread: Thread,
         blocking: bool,
-        parent: SpanContext | None,
+        parent: Parent | None,
     ) -> Issued:
         device, stream, mark = self._device, self._device.current_stream(), None
-        timed = self._recorder.settings.times_overlapped_calls(self._numbering.number)
-        blocks_side_stream = blocking and stream not in (None, device.compute_stream)
-        if stream == device.compute_stream and (blocking or timed):
+        is_the_users = request.origin == "other" and steps.phases.current is None
+        place = places.of_caller(own_frames=3) if is_the_users else None
+        side_stream = stream if blocking and stream != device.compute_stream else None
+        if blocking and side_stream is None:
             mark = device.mark()
-        elif blocks_side_stream and timed and stream is not None:
-            mark = device.mark_side(stream)
-        time, blocking = mark or self._now(), blocking and not blocks_side_stream
-        is_the_users = request.origin == "other" and self._here().phases.current is None
-        place = places.of_caller() if is_the_users else None
-        issued = Issued(request, group, sequence, time, thread, blocking, parent, place)
-        if blocks_side_stream and stream is not None:
-            self._carry(stream, [issued])
-            if mark is not None:
-                self._side_starts[id(issued)] = stream
-        self._add(issued)
+        elif self._recorder.settings.times_overlapped_calls(self._numbering.number):
+            if side_stream is not None:
+                mark = device.mark_side(side_stream)
+            elif stream == device.compute_stream:
+                mark = device.mark()
+        time = mark or self._now()
+        timing = "device" if blocking and device.last_mark >= time else "launch"
+        holds_compute = blocking and side_stream is None
+        site = steps.sites[CallSite, request, group, holds_compute, parent, timing, place]
+        self._write(site, time, 0.0, sequence)
+        issued = Issued(site, time, sequence)
+        if side_stream is not None:
+            self._carry(side_stream, [issued])
+            if timing == "device":
+                self._side_starts[id(issued)] = side_stream
         return issued
 
     def _carry(self, stream: int, calls: Sequence[Issued]) -> None:

@@ -11,7 +11,7 @@ from torch_otel.capture.hooks.communication import Communication
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps.threads import Threads
 from torch_otel.model import names
-from torch_otel.model.records import Began, Failure, Finished, Spent
+from torch_otel.model.sites import Began
 
 
 class Replay(NamedTuple):
@@ -81,24 +81,22 @@ class Graphs:
             steps.embeds(table, ids, is_first_work=False)
         start = phase.time if phase else steps.mark()
         calls = [self._communication.replay(*captured) for captured in graph.calls]
-        unseen = None if graph.seen else {names.STEP_UNMEASURED: "cuda_graph"}
-        record = Began("replay", names.GRAPH_REPLAY, start, steps.thread, unseen, calls)
-        self._recorder.add(record)
+        unseen = () if graph.seen else ((names.STEP_UNMEASURED, "cuda_graph"),)
+        record = steps.phases.begin_other("replay", names.GRAPH_REPLAY, start, calls, unseen)
         return Replay(graph, phase, record, self._aim(graph) if steps.drives else None)
 
     def end_replay(self, replay: Replay, error: BaseException | None) -> None:
         steps = self._here()
-        failure = None if error is None else Failure.of(error)
-        add, marks, start = self._recorder.add, replay.marks, replay.record.time
+        note, marks, start = steps.phases.note, replay.marks, replay.record.time
         if marks and replay.graph.marks:
             replay.graph.marks.rest()
         if marks and error is None:
             self._device.launched(marks)
             for (began, _), (ended, _) in zip(marks[::2], marks[1::2], strict=True):
-                add(Spent("wait", "wait", began, ended, steps.thread))
+                note("wait", "wait", began, ended)
         elif replay.graph.communicates:
-            add(Spent("unmeasured", "cuda_graph", start, start, steps.thread))
-        add(Finished(replay.record, steps.mark(), failure))
+            note("unmeasured", "cuda_graph", start, start)
+        self._recorder.tape.finish(replay.record, steps.mark(), error)
         for optimizer in replay.graph.optimizers:
             steps.leave_optimizer(1, optimizer)
         if replay.phase is not None:

@@ -11,18 +11,17 @@ from torch_otel.capture.hooks.graphs import Graphs
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps.batches import Fetch, LoaderPass, Size
 from torch_otel.capture.steps.embedded import Shape
-from torch_otel.capture.steps.machine import OpenStep, State, StepMachine
+from torch_otel.capture.steps.machine import DECLARED, OpenStep, StepMachine
 from torch_otel.capture.steps.threads import Threads
 from torch_otel.model.records import (
     Amendment,
-    Began,
     Epoch,
     EpochEnded,
     LoaderWorkers,
     Prefetched,
     Sign,
-    Spent,
 )
+from torch_otel.model.sites import Began
 
 
 class DeclaredStep(NamedTuple):
@@ -50,20 +49,20 @@ class Loop:
 
     def __init__(self, recorder: Recorder, threads: Threads, graphs: Graphs) -> None:
         self._recorder, self._threads, self._graphs = recorder, threads, graphs
-        self._here, self._numbering = threads.here, threads.numbering
+        self._here, self._local, self._numbering = threads.here, threads.local, threads.numbering
 
     # Batches
 
     @property
     def fetching(self) -> bool:
         """Whether this thread is inside a loader."""
-        return self._here().fetching
+        return (self._local.steps or self._here()).fetching
 
     def new_loader_pass(self) -> LoaderPass:
         return LoaderPass(self._recorder.clock.now())
 
     def begin_fetch(self) -> float:
-        steps = self._here()
+        steps = self._local.steps or self._here()
         steps.fetching = True
         return steps.mark()
 
@@ -79,7 +78,7 @@ class Loop:
         under_no_grad: bool = False,
     ) -> None:
         """`opening` is `iter(loader)`, and `StopIteration` is the loader's end."""
-        steps = self._here()
+        steps = self._local.steps or self._here()
         steps.fetching = False
         if error is None or stored.is_a(error, StopIteration):
             fetch = Fetch(loader, start, steps.mark(), opening, not loader.fetched_at)
@@ -97,7 +96,7 @@ class Loop:
     def batch_handed_over(self, start: float) -> None:
         steps = self._here()
         steps.open.handed_over_in = steps.open.passes
-        steps.phases.add_data_wait(start, steps.mark())
+        steps.phases.add("phase", "data", start, steps.mark())
 
     def batch_prefetched(self, seconds: float) -> None:
         """This thread took that long to make a batch for the training thread."""
@@ -127,14 +126,14 @@ class Loop:
         if self._graphs.open and (graph := self._graphs.being_captured()):
             graph.trains |= name == "backward"
             return None
-        return self._here().enter(name, microbatch, after_loss=after_loss)
+        return (self._local.steps or self._here()).enter(name, microbatch, after_loss=after_loss)
 
     def leave(self, phase: Began, error: BaseException | None = None) -> None:
-        self._here().leave(phase, error)
+        (self._local.steps or self._here()).leave(phase, error)
 
     def enter_autograd(self) -> StepMachine:
         """This thread is about to block while autograd works for it, perhaps on another thread."""
-        self._threads.in_backward.append(steps := self._here())
+        self._threads.in_backward.append(steps := self._local.steps or self._here())
         return steps
 
     def leave_autograd(self, entered: StepMachine) -> None:
@@ -169,7 +168,7 @@ class Loop:
 
     @property
     def optimizer_depth(self) -> int:
-        return self._here().optimizer_depth
+        return (self._local.steps or self._here()).optimizer_depth
 
     def optimizer_made(self, key: Hashable, parameters: frozenset[int] = frozenset()) -> None:
         """`parameters` tell its model from another."""
@@ -181,19 +180,19 @@ class Loop:
 
     def enter_optimizer(self, depth: int) -> None:
         if not (self._graphs.open and self._graphs.being_captured()):
-            self._here().enter_optimizer(depth)
+            (self._local.steps or self._here()).enter_optimizer(depth)
 
     def leave_optimizer(self, depth: int, key: Hashable) -> None:
         if self._graphs.open and (graph := self._graphs.being_captured()):
             graph.optimizers[key] = None
         else:
-            self._here().leave_optimizer(depth, key)
+            (self._local.steps or self._here()).leave_optimizer(depth, key)
 
     # Declared steps and epochs
 
     @property
     def in_declared_step(self) -> bool:
-        return self._here().state is State.DECLARED
+        return self._here().state is DECLARED
 
     def declare_step(self, *, mode: str = "train", explicit: bool = False) -> DeclaredStep | None:
         """None inside a step that ranks as high."""
@@ -226,7 +225,7 @@ class Loop:
     def leave_unmeasured(self, why: str) -> None:
         """The step under way, or the next, is no fair sample."""
         now = self._recorder.clock.now()
-        self._recorder.add(Spent("unmeasured", why, now, now, self._here().thread))
+        self._here().phases.note("unmeasured", why, now, now)
 
     def set_global_step(self, number: int) -> None:
         steps, numbering = self._here(), self._numbering
@@ -245,7 +244,7 @@ class Loop:
 
     def step_key(self) -> object:
         """Names the step under way on this thread, for `annotate_step`."""
-        return self._here().open.key
+        return (self._local.steps or self._here()).open.key
 
     def annotate_step(self, attributes: Mapping[str, Any], key: object = None) -> None:
         """Add attributes to the step under way, or to an earlier one that isn't exported yet."""

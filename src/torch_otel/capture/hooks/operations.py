@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from torch_otel.capture.recorder import Recorder, users_span
-from torch_otel.capture.steps.machine import State, StepMachine
+from torch_otel.capture.steps.machine import DECLARED, StepMachine
 from torch_otel.capture.system import places
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Began, Failure, Finished
+from torch_otel.model.records import Attributes, Failure
+from torch_otel.model.sites import Began, Finished, WorkSite
 
 
 class Operation:
@@ -22,12 +23,11 @@ class Operation:
         """The attribute that counts the events left out, the last ones first."""
         self._recorder, self._steps = recorder, steps
         recorder.wake()
-        parent = None if steps.state is State.DECLARED else users_span()
+        parent = None if steps.state is DECLARED else users_span()
         self.start = steps.mark()
-        self._began = Began(
-            "operation", name, self.start, steps.thread, dict(attributes), parent=parent
-        )
-        recorder.add(self._began)
+        site = WorkSite(steps.thread, "operation", name, tuple(attributes.items()), parent)
+        self._began = Began(site, self.start)
+        recorder.tape.write(site, self.start)
 
     def finish(self, error: BaseException | None) -> None:
         end, failure, notes = self._steps.mark(), None, {}
@@ -43,7 +43,7 @@ class Operation:
                 self.omitted_events_attribute,
             )
         )
-        if self._began.name != names.COMPILE:  # which may come in the middle of a forward pass
+        if self._began.site.name != names.COMPILE:  # which may come in the middle of a forward pass
             self._steps.interlude(end)
 
 

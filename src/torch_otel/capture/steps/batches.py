@@ -105,11 +105,14 @@ class Batches:
 
     def source(self) -> LoaderPass | None:
         """What the backward pass under way, or the next, trains on."""
-        current, latest = self.current, self._latest()
+        current = self.current
+        if current and current.batches and current.fetched:  # the usual case
+            return current
+        latest = self._latest()
         if latest and (latest.evaluating or not latest.batches):
             latest = None
         if current and current.batches:
-            abandoned = latest and not (current.exhausted or current.fetched or latest.exhausted)
+            abandoned = latest and not (current.exhausted or latest.exhausted)
             return latest if abandoned else current
         return latest
 
@@ -117,7 +120,10 @@ class Batches:
         """The latest unbroken run of waits for training data."""
         if not self.fetches:
             return []
-        source, latest, run = self.source(), self._latest(), list[Fetch]()
+        source, last = self.source(), self.fetches[-1]
+        if len(self.fetches) == 1 and last.loader is source and not last.opening:  # the usual case
+            return [last] if last.start >= since else []
+        latest, run = self._latest(), list[Fetch]()
         # A prefetcher may be into the next epoch while training finishes this one.
         upcoming = latest if latest and not latest.exhausted else None
         for fetch in reversed(self.fetches):
@@ -161,11 +167,9 @@ class Batches:
         return other if other and (own is None or own.fetched_at < other.start) else own
 
 
-def surplus(loader: LoaderPass, used: int, *, by_another_thread: bool) -> list[Size]:
-    """At a step's end: the batches that it fetched beyond one a backward pass."""
+def surplus(loader: LoaderPass, *, by_another_thread: bool) -> list[Size]:
+    """At the end of a step that fetched more than one batch a backward pass: those to count."""
     first_step = loader.epoch is None
-    if loader.fetched <= used:
-        return []
     catches_up = by_another_thread and not loader.outruns_training
     if (first_step or catches_up) and len(loader.batches) <= _DEEPEST_PREFETCH:
         return []  # a prefetcher filling up

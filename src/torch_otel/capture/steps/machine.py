@@ -9,10 +9,10 @@ from __future__ import annotations
 import enum
 import math
 import threading
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from msgspec import field
 from msgspec.structs import replace
 from opentelemetry import context, trace
 
@@ -25,28 +25,30 @@ from torch_otel.capture.steps.generation import Generation
 from torch_otel.capture.steps.numbering import Candidate, Counts, Iteration, Numbering
 from torch_otel.capture.steps.phases import Phases
 from torch_otel.capture.system import loop_site, memory
+from torch_otel.capture.tape import Sites
 from torch_otel.model import limits, names
 from torch_otel.model.records import (
     Alive,
     Amendment,
     Attributes,
-    Began,
     Epoch,
     EpochEnded,
     Failure,
-    Fetched,
     Observed,
     RunNotes,
     Sign,
     StepEnded,
     Thread,
 )
+from torch_otel.model.sites import STEP, Began, FetchSite, Kind, PositionSite
 
 _MOST_LOADERS = 64
 _MOST_BATCHES = 65_536
 _MOST_PASSES_OVER_A_BATCH = 64
 _ALIVE_EVERY_S = 0.5
 _INTERLUDE_EVERY_S = 0.01
+_NOTHING = Size()
+_OWN_PHASES = (*names.PHASES, names.GRAPH_PHASE)
 _BACKWARD_PASSES = ("backward", names.GRAPH_PHASE)
 
 
@@ -70,7 +72,9 @@ class State(enum.Enum):
     """A loop with no optimizer is updating its weights by hand. The step reaches to the next fetch."""
 
 
-@dataclass(eq=False, slots=True)
+_BETWEEN, _DETECTED, DECLARED, _UPDATING = State  # looking up an enum's member is slow
+
+
 class OpenStep(Iteration):
     """What is known of the step under way."""
 
@@ -103,7 +107,7 @@ class _ScheduleRun(NamedTuple):
 
 
 class StepMachine:
-    """Turns what one thread does into step and phase records.
+    """Turns what one thread does into steps and phases on the tape.
 
     Each of the job's threads has its own, which no other thread reads. The one exception is
     autograd's device thread, which calls it while its owner is blocked in `backward()`.
@@ -113,14 +117,15 @@ class StepMachine:
         self, thread: Thread, recorder: Recorder, numbering: Numbering, prefetched: Prefetched
     ) -> None:
         self.thread = thread
-        self.state = State.BETWEEN
+        self.state = _BETWEEN
         self.open = OpenStep()
-        self.phases = Phases(thread, recorder.add, recorder.clock.now())
+        self.sites = Sites(thread)
+        self.phases = Phases(recorder.tape, self.sites, recorder.clock.now())
         self.optimizer_depth = 0
         self.fetching = False
         """Inside a loader. Another loader or a checkpoint in there is part of the same wait."""
         self._recorder, self._numbering, self._device = recorder, numbering, recorder.device
-        self._now = recorder.clock.now
+        self._now, self._write = recorder.clock.now, recorder.tape.write
         self._candidate = Candidate(thread)
         self._batches = Batches(prefetched)
         self._evaluation, self._generation = Evaluation(), Generation()
@@ -165,13 +170,14 @@ class StepMachine:
 
     def fetched(self, fetch: Fetch, size: Size | None, *, under_no_grad: bool = False) -> None:
         """A loader returned. `size` is None at its end."""
-        if self.state is State.UPDATING:
+        if self.state is _UPDATING:
             self._stretch_last_step(fetch.start)
-        loader, step, declared = fetch.loader, self.open, self.state is State.DECLARED
+        loader, step, declared = fetch.loader, self.open, self.state is DECLARED
         self._batches.arrived(
             fetch, size, under_no_grad=under_no_grad and not declared, trains=self._trains
         )
-        self._end_epoch_if_spent(loader)
+        if loader.exhausted:
+            self._end_epoch_if_spent(loader)
         if size is not None:
             loader.fetched += 1
             if len(step.read) >= _MOST_LOADERS:  # a thread that only ever evaluates or prefetches
@@ -187,20 +193,10 @@ class StepMachine:
                 loader.epoch is not None
                 or (loader is self._batches.source() and numbering.expects_optimizer(self.thread))
             )
-            epoch, at_end = loader.epoch.number if loader.epoch else None, loader.exhausted
-            self._recorder.add(
-                Fetched(
-                    fetch.start,
-                    fetch.end,
-                    self.thread,
-                    for_training,
-                    epoch,
-                    loader.given,
-                    at_end,
-                    step.received_at,
-                )
-            )
-            if for_training and size is not None:
+            epoch = loader.epoch.number if loader.epoch else None
+            site = self.sites[FetchSite, for_training, epoch, loader.exhausted]
+            self._write(site, fetch.end, fetch.start, (loader.given, step.received_at))
+            if numbering.is_scheduled and for_training and size is not None:
                 self._make_active()  # a plain model's forward pass has no hook of ours
 
     def embeds(self, table: Shape, ids: Shape, *, is_first_work: bool) -> None:
@@ -232,7 +228,7 @@ class StepMachine:
     def receives(self) -> None:
         """A pipeline's stage may receive its input before it fetches its labels."""
         step = self.open
-        if self.state is State.BETWEEN and step.received_at is None and not step.fetched:
+        if self.state is _BETWEEN and step.received_at is None and not step.fetched:
             step.received_at = self.mark()
 
     def enter(
@@ -243,15 +239,15 @@ class StepMachine:
         While a schedule runs, the only passes are those with a `microbatch`'s attributes.
         `after_loss` says that the time since the forward pass went to computing the loss.
         """
-        if self._numbering.explicit and self.state is not State.DECLARED:
+        if self._numbering.explicit and self.state is not DECLARED:
             return None
         if self._schedule and name != "optimizer" and not (microbatch and self._schedule.in_step):
             return None
         phases, step = self.phases, self.open
         if phase := phases.current:
-            if phase.name == "forward" and name in ("backward", "optimizer"):
+            if phases.name == "forward" and name in ("backward", "optimizer"):
                 self.leave(phase)  # it raised unseen, or the whole step runs inside the wrapper
-            if phases.current and phases.current.name != "optimizer":
+            if phases.name not in (None, "optimizer"):
                 return None
             phases.discard()
         now = self._begin_work(name)
@@ -264,24 +260,26 @@ class StepMachine:
                 phases.free_since = max(phases.free_since, self._model_began_at)
                 phases.infer("forward", now)  # a plain model has no hook of ours
             elif after_loss:
-                phases.add("loss", phases.free_since, now)
-        if name in (*names.PHASES, names.GRAPH_PHASE):
+                phases.add("loss", "loss", phases.free_since, now)
+        if name in _OWN_PHASES:
             step.saw_forward = name == "forward"
         return phases.begin(name, now)
 
     def leave(self, phase: Began, error: BaseException | None = None) -> None:
         if phase is not self.phases.current:
             return
-        now = self._candidate.idle_since = self._mark_bound(phase.name)
+        name = phase.site.name
+        now = self._now() if self._device.index is None else self._mark_bound(name)
+        self._candidate.idle_since = now
         self.phases.end(phase, now, error)
         if self.optimizer_depth:
             self.enter("optimizer")  # its closure has returned
-        elif phase.name in _BACKWARD_PASSES and error is None and not self._schedule:
+        elif name in _BACKWARD_PASSES and error is None and not self._schedule:
             self._end_pass(now)
 
     def begin_schedule(self, attributes: Mapping[str, Any], *, trains: bool) -> None:
         """A pipeline's schedule is one backward pass over one batch, however it divides that."""
-        in_step = self.state is State.DECLARED or (trains and not self._numbering.explicit)
+        in_step = self.state is DECLARED or (trains and not self._numbering.explicit)
         now = self._begin_work("forward") if in_step else self.mark()
         if in_step:
             self.open.attributes.update(attributes)
@@ -300,31 +298,32 @@ class StepMachine:
             if run.trains and error is None and self.phases.current is None:
                 self._end_pass(now)
         elif not run.trains and self._recorder.awake:
-            self.phases.add("evaluation", run.start, now := self.mark())
+            self.phases.add("evaluation", "evaluation", run.start, now := self.mark())
             self._batches.evaluation_ended()
             self.interlude(now)
 
     def enter_optimizer(self, depth: int) -> None:
         """`depth` counts the optimizer calls now on the stack, this one included."""
-        self._recorder.wake()
+        if not self._recorder.awake:
+            self._recorder.wake()
         if depth == 1:
             self.optimizer_depth = 0
-            if self.phases.in_progress("optimizer"):  # it raised, and never called its post-hook
+            if self.phases.name == "optimizer":  # it raised, and never called its post-hook
                 self.phases.discard()
             self.enter("optimizer")
         self.optimizer_depth = depth
 
     def leave_optimizer(self, depth: int, optimizer: Hashable) -> None:
         self.optimizer_depth = depth - 1
-        if depth > 1 or (self._numbering.explicit and self.state is not State.DECLARED):
+        if depth > 1 or (self._numbering.explicit and self.state is not DECLARED):
             return
         self._numbering.optimizer_stepped(optimizer, self.thread)
         self.open.optimizers.add(optimizer)
-        if phase := self.phases.in_progress("optimizer"):
-            self.leave(phase)
+        if self.phases.current and self.phases.name == "optimizer":
+            self.leave(self.phases.current)
         elif self.phases.current is None:  # compiled, so we didn't see it begin
             self.phases.infer("optimizer", self._begin_work("optimizer"))
-        if self.phases.current is None and self.state is State.DETECTED:
+        if self.phases.current is None and self.state is _DETECTED:
             self._end_with_optimizer(self.phases.free_since)
 
     def interlude(self, end: float | None = None) -> None:
@@ -336,14 +335,14 @@ class StepMachine:
                 end = self._interlude_marked_at = self.mark()
                 self._recorder.add(Alive(end, self.thread))
         if self.open.start is None:
-            self.state, self._passes_over_batch = State.BETWEEN, 0
+            self.state, self._passes_over_batch = _BETWEEN, 0
             self.open.received_at = self.open.embedded = None
             _detach(self.open)
             self._floor = self.phases.free_since = end
 
     def evaluation_began(self) -> None:
         signs = self._evaluation
-        if signs.since is None and self.is_between_phases and self.state is not State.DECLARED:
+        if signs.since is None and self.is_between_phases and self.state is not DECLARED:
             signs.since = self.mark()
             self._recorder.add(Sign("evaluation"))
 
@@ -358,14 +357,14 @@ class StepMachine:
 
     def shadow(self) -> None:
         """Count an iteration that the other ranks ran without us, so that numbers stay equal."""
-        if self.state is not State.DECLARED and self._numbering.last and self.drives:
+        if self.state is not DECLARED and self._numbering.last and self.drives:
             self._close(self._mark_bound(), joined=True)
 
     # What a framework or the user declares
 
     def declare(self, *, explicit: bool = False, mode: str = "train") -> OpenStep | None:
         """Open a step, unless one that ranks as high is open."""
-        numbering, declared = self._numbering, self.state is State.DECLARED
+        numbering, declared = self._numbering, self.state is DECLARED
         if (declared and self._candidate.declares) or (
             not explicit and (declared or numbering.explicit)
         ):
@@ -380,7 +379,7 @@ class StepMachine:
         self.open = OpenStep(start=start, items=self.open.items, mode=mode)
         self._claim_waits(waits)
         self.phases.free_since = now
-        self.state, self._candidate.in_declared_step = State.DECLARED, True
+        self.state, self._candidate.in_declared_step = DECLARED, True
         self.publish_position()
         if self.drives and (lane := self._recorder.would_trace(numbering.number)):
             self.open.token = context.attach(
@@ -429,7 +428,9 @@ class StepMachine:
 
     def publish_position(self) -> None:
         if self.drives:
-            self._recorder.add(self._numbering.position(self.open.start))
+            numbering = self._numbering
+            site = self.sites[PositionSite, numbering.thread, numbering.global_offset]
+            self._write(site, self.open.start or 0.0, 0.0, numbering.number)
 
     # Transitions
 
@@ -439,6 +440,8 @@ class StepMachine:
             self._recorder.wake()
         if self._numbering.thread is not self.thread:
             self._numbering.claim(self._candidate)
+        if self._device.index is None and self.open.start is not None:
+            return self._now()  # once in a step is often enough to look for a device
         return self._mark_bound(phase)
 
     def _mark_bound(self, phase: str = "") -> float:
@@ -458,20 +461,22 @@ class StepMachine:
         if step.start is None:
             step.start = waits[0].start if waits else self._start_with_no_loader(name, now)
             step.start = min(step.start, step.received_at or now)
-            self.state = State.DETECTED
+            self.state = _DETECTED
             self.publish_position()
-            self._make_active()
-        elif self.state is State.DETECTED and batches.fetches:
+            if self._numbering.is_scheduled:
+                self._make_active()
+        elif self.state is _DETECTED and batches.fetches:
             self._set_evaluation_aside(waits)
-        self._account_for_evaluation(waits, now, is_inferred=name == "backward")
+        if has_signs or len(batches.fetches) > len(waits):
+            self._account_for_evaluation(waits, now, is_inferred=name == "backward")
+        self._evaluation.trained_at = now
         self._claim_waits(waits)
         return now
 
     def _make_active(self) -> None:
         number, recorder = self._numbering.number, self._recorder
         if (
-            recorder.settings.schedules(number)
-            and self.thread.is_main
+            self.thread.is_main
             and self.drives
             and threading.get_ident() == self.thread.id  # and not autograd's, standing in
             and not trace.get_current_span().get_span_context().is_valid
@@ -491,7 +496,9 @@ class StepMachine:
         since = self.phases.free_since
         read = [fetch for fetch in self._batches.for_evaluation() if fetch.start >= since]
         if read and not any(wait.loader.exhausted for wait in waits):
-            self.phases.add("evaluation", since, waits[0].start if waits else read[-1].end)
+            self.phases.add(
+                "evaluation", "evaluation", since, waits[0].start if waits else read[-1].end
+            )
 
     def _account_for_evaluation(
         self, waits: list[Fetch], now: float, *, is_inferred: bool = False
@@ -506,9 +513,10 @@ class StepMachine:
             is_rollout, start = generated
             ends = [self._generation.until if is_inferred else now, *(w.start for w in waits)]
             end = min(each for each in ends if each >= start)
-            self.phases.add("rollout" if is_rollout else "evaluation", start, end)
+            kind: Kind = "rollout" if is_rollout else "evaluation"
+            self.phases.add(kind, kind, start, end)
         elif span:
-            self.phases.add("evaluation", *span)
+            self.phases.add("evaluation", "evaluation", *span)
 
     def _take_batch(self) -> None:
         if batch := self._batches.take():
@@ -522,10 +530,13 @@ class StepMachine:
 
     def _claim(self) -> bool:
         self._candidate.communicates |= self.open.communicated
-        return self._numbering.claim(self._candidate, self.open.optimizers)
+        numbering = self._numbering
+        return numbering.thread is self.thread or numbering.claim(
+            self._candidate, self.open.optimizers
+        )
 
     def _end_pass(self, now: float) -> None:
-        if self.state is not State.DETECTED:
+        if self.state is not _DETECTED:
             return
         if self.open.optimizers:  # they ran inside backward
             self._end_with_optimizer(now)
@@ -554,15 +565,15 @@ class StepMachine:
         else:
             self._close(now, extends=extends)
             if has_batch or extends:
-                self.state, self._passes_over_batch = State.UPDATING, earlier * extends + 1
+                self.state, self._passes_over_batch = _UPDATING, earlier * extends + 1
 
     def _stretch_last_step(self, end: float) -> None:
-        self.state, self._passes_over_batch = State.BETWEEN, 0
+        self.state, self._passes_over_batch = _BETWEEN, 0
         if (last := self._numbering.last) and last.thread is self.thread:
             more = replace(last, start=last.end, end=end, extends=True)
             more = replace(more, inferred_samples=0, inferred_tokens=0, trainer_flops=0.0)
             self._numbering.last = more
-            self._recorder.add(replace(more, items=None, attributes=None))
+            self._write(STEP, end, last.end, replace(more, items=None, attributes=None))
             self._floor = self.phases.free_since = end
 
     def _close(
@@ -574,7 +585,7 @@ class StepMachine:
         error: BaseException | None = None,
     ) -> None:
         step, numbering, device = self.open, self._numbering, self._device
-        number, size, epoch = numbering.number - extends, Size(), None
+        number, size, epoch = numbering.number - extends, _NOTHING, None
         if extends and not step.fetched:  # a second pass over the batch that was counted
             for loader, taken in step.used.items():
                 loader.batches.extendleft(reversed(taken))
@@ -616,9 +627,9 @@ class StepMachine:
         if not extends:
             self._recorder.step_counted(number)
         self._recorder.loop_site = (
-            loop_site.here() if threading.get_ident() == self.thread.id else ()
+            loop_site.here(own_frames=3) if threading.get_ident() == self.thread.id else ()
         )
-        self._recorder.add(record)
+        self._write(STEP, now, start, record)
         if number == 0:
             self._recorder.on_run_known()
         self._reset(now)
@@ -633,7 +644,9 @@ class StepMachine:
             self._take_batch()
         samples, tokens, epoch = 0, 0, declared_epoch
         for loader, taken in step.used.items():
-            extra = surplus(loader, len(taken), by_another_thread=loader not in step.read)
+            extra: Sequence[Size] = ()
+            if loader.fetched > len(taken):
+                extra = surplus(loader, by_another_thread=loader not in step.read)
             for size in (*taken, *extra):
                 samples, tokens = samples + size.samples, tokens + size.tokens
             if loader.epoch is None and loader.options:
@@ -649,7 +662,7 @@ class StepMachine:
         return Epoch(next(self._numbering.epoch_numbers), loader.start)
 
     def _end_epoch_if_spent(self, loader: LoaderPass) -> None:
-        if loader.exhausted and not loader.batches and not loader.in_use:
+        if not loader.batches and not loader.in_use:
             last = self._numbering.last
             if loader.epoch and loader.epoch is not self._numbering.epoch and last:
                 self._recorder.add(EpochEnded(loader.epoch, last.end))
@@ -663,8 +676,9 @@ class StepMachine:
                 loader.fetched = 0
         for loader in step.used:
             loader.in_use = False
-            self._end_epoch_if_spent(loader)
-        self.open, self.state, self._passes_over_batch = OpenStep(), State.BETWEEN, 0
+            if loader.exhausted:
+                self._end_epoch_if_spent(loader)
+        self.open, self.state, self._passes_over_batch = OpenStep(), _BETWEEN, 0
         self._floor = self.phases.free_since = now
         self._candidate.in_declared_step, self._candidate.idle_since = False, now
         self._marks_missed = self._device.missed if self.drives else -1

@@ -12,11 +12,13 @@ import math
 import threading
 import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from torch_otel.capture.recorder import Recorder
 from torch_otel.capture.steps.segments import Segments
-from torch_otel.model.records import Epoch, Position, StepEnded, Thread, Withdrawn
+from torch_otel.model.records import Epoch, StepEnded, Thread, Withdrawn
 
 _MOST_PASSES_UNSTEPPED = 1024
 _IDLE_S = 2.0
@@ -49,8 +51,7 @@ class Candidate:
         return self.declares, self.communicates, self.thread.is_main
 
 
-@dataclass(eq=False, slots=True)
-class Iteration:
+class Iteration(Struct, eq=False):
     """What one turn of a thread's loop has done so far."""
 
     optimizers: set[Hashable] = field(default_factory=set)
@@ -60,6 +61,10 @@ class Iteration:
     opens_pass: bool = False
     """Whether it took the first batch of a pass over a loader."""
     communicated: bool = False
+
+    @property
+    def outline(self) -> tuple[int, bool, bool]:
+        return self.passes, self.fetched, self.communicated
 
 
 class Numbering:
@@ -71,6 +76,8 @@ class Numbering:
     def __init__(self, recorder: Recorder) -> None:
         self.number = 0
         """Of the step under way, or the next."""
+        self.is_scheduled = recorder.settings.schedules(0)
+        """Whether that step is due to be traced."""
         self.thread: Thread | None = None
         """The one that drives the steps."""
         self.last: StepEnded | None = None
@@ -98,6 +105,8 @@ class Numbering:
         """The optimizers that have just extended a step, after a backward pass of the job's."""
         self._openers: set[Hashable] = set()
         """Those that turned out to step now and then between that pass and its own optimizer."""
+        self._usual: tuple[int, bool, bool] | None = None
+        """The last step's outline, if it had the same optimizers as the one before."""
 
     def claim(self, candidate: Candidate, optimizers: set[Hashable] | None = None) -> bool:
         """Whether this thread drives the steps, now that it has done some training."""
@@ -119,6 +128,8 @@ class Numbering:
     def count(self, iteration: Iteration) -> Counts:
         """For an iteration of the driving thread that ended with its optimizer."""
         optimizers = iteration.optimizers
+        if self._repeats(iteration):
+            return Counts.NEW_STEP
         if self._was_warm_up(iteration):
             self._start_over()
         # A framework's step may only have fetched the batch that this optimizer then trained on.
@@ -152,8 +163,13 @@ class Numbering:
 
     def counted(self, step: StepEnded, iteration: Iteration) -> None:
         self.number, self.last = step.number + 1, step
+        self.is_scheduled = self._recorder.settings.schedules(self.number)
         optimizers = iteration.optimizers
+        if self._repeats(iteration) and not (step.joined or step.extends):
+            return
         self._segments.stepped(step.number, optimizers)
+        is_again = optimizers == self._stepped and not (step.joined or step.extends)
+        self._usual = iteration.outline if is_again else None
         if step.joined:
             self._stepped = set()
         else:
@@ -168,12 +184,10 @@ class Numbering:
 
     def is_provisional(self, candidate: Candidate) -> bool:
         """Whether another thread, or steps that communicate, could yet displace this one's steps."""
+        if candidate.declares or self._recorder.steps_are_final:
+            return False
         alone = self._recorder.identity.world_size == 1
-        settled = candidate.thread.is_main and (alone or candidate.communicates)
-        return not (settled or candidate.declares or self._recorder.steps_are_final)
-
-    def position(self, start: float | None) -> Position:
-        return Position(self.thread, self.number, start, self.global_offset)
+        return not (candidate.thread.is_main and (alone or candidate.communicates))
 
     # Optimizers, which any thread may make or drop
 
@@ -209,6 +223,14 @@ class Numbering:
             self._alive.pop(key, None)
         return False
 
+    def _repeats(self, iteration: Iteration) -> bool:
+        """It is like the last two steps, so it is a step too, and there is nothing to learn from it."""
+        return (
+            self._usual == iteration.outline
+            and iteration.optimizers == self._stepped
+            and not self._new
+        )
+
     def _hands_over(self, driver: Candidate, candidate: Candidate) -> bool:
         """The driver's model is gone, or both belong to a pool that takes turns at declared steps."""
         if self._counted and self._counted.isdisjoint(self._alive):
@@ -236,6 +258,8 @@ class Numbering:
     def _start_over(self) -> None:
         """Forget the steps so far, and take their numbers back unless they have been exported."""
         self._stepped, self._counted, self._shared, self._extenders = set(), set(), {}, set()
+        self._usual = None
         if self.last and self.last.provisional and not self._recorder.steps_are_final:
             self.number, self.last, self.epoch_numbers = 0, None, itertools.count()
+            self.is_scheduled = self._recorder.settings.schedules(0)
             self._recorder.add(Withdrawn())

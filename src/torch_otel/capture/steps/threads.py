@@ -26,23 +26,24 @@ class Threads:
         self.runs_autograd: Callable[[], bool] = lambda: False
         """Whether the calling thread is executing a backward pass."""
         self._recorder, self._prefetched = recorder, Prefetched()
-        self._local = _Local()
+        self.local = _Local()
+        """The busiest hooks spare themselves a call with `local.steps or find()`."""
 
     def here(self) -> StepMachine:
-        return self._local.steps or self._find()
+        return self.local.steps or self.find()
 
     def known(self) -> StepMachine | None:
         """Without making one for a thread that has never done anything that we observe."""
-        return self._local.steps
+        return self.local.steps
 
-    def _find(self) -> StepMachine:
+    def find(self) -> StepMachine:
         # On a device, autograd runs the pass on a thread of its own, for the thread that asked.
         stands_in = self.runs_autograd()
         if stands_in and (waiting := self.in_backward.copy()):
             return next((steps for steps in waiting if steps.drives), waiting[0])
         steps = StepMachine(_this_thread(), self._recorder, self.numbering, self._prefetched)
         if not stands_in:  # or it would never stand in again
-            self._local.steps = steps
+            self.local.steps = steps
         return steps
 
 

@@ -28,13 +28,16 @@ _DEAD_ENDS = (
 """Those that never go on to the next instruction."""
 
 
-def here() -> Site:
+def here(own_frames: int = 0) -> Site:
     """Up to the script or the notebook's cell. The kernel that runs cells is a loop too."""
     found = []
-    for code, offset in _frames(sys._getframe(1)):
-        found.append((code, offset))
-        if code.co_name.startswith(("<module>", "<cell")):
+    frame: FrameType | None = sys._getframe(own_frames + 1)
+    while frame is not None:
+        code = frame.f_code
+        found.append((code, frame.f_lasti))
+        if code.co_name[0] == "<" and code.co_name.startswith(("<module>", "<cell")):
             break
+        frame = frame.f_back
     return tuple(found)
 
 

@@ -51,8 +51,9 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
     return in_library
 
 
-def of_caller() -> Place | None:
-    return innermost(sys._getframe(1))
+def of_caller(own_frames: int = 0) -> Place | None:
+    """It is quicker for knowing how many frames, at least, are ours."""
+    return innermost(sys._getframe(own_frames + 1))
 
 
 def working_frame(ident: int) -> FrameType | None:

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from torch_otel.capture import guard
 from torch_otel.model import names
-from torch_otel.model.records import Ended, Failure, Group, Issued, Renumbered
+from torch_otel.model.records import Failure, Group
+from torch_otel.model.sites import CallSite, Issued, Renumbered
 from torch_otel.process.calls.groups import Layout
 from torch_otel.process.metrics.call_totals import Tally
 from torch_otel.process.metrics.series import Totals
 from torch_otel.process.steps.device_times import DeviceTimes
-from torch_otel.process.work import Burst, Collective, Work, spelled_out
+from torch_otel.process.work import CallKey, Collective, Work
 
 _MOST_UNFINISHED = 20_000
 _MOST_UNREACHED = 65_536
 _MOST_AWAITABLE = 1024
 _MOST_RECENT = 256
 _LEAST_EXPOSED_S = 0.0001
+
+key_of: Callable[[Issued], CallKey] = attrgetter("site", "time", "sequence")
 
 
 @dataclass(slots=True)
@@ -37,8 +41,7 @@ class Calls:
     def __init__(self, totals: Totals, device: DeviceTimes) -> None:
         self.groups: dict[str, GroupState] = {}
         self.layout = Layout()
-        self.unfinished: dict[int, Collective] = {}
-        """By the address of its `Issued` record, which it keeps alive."""
+        self.unfinished: dict[CallKey, Collective] = {}
         self.unreached: deque[Collective] = deque()
         """Device calls that the compute stream has not got to, oldest first."""
         self.holding: deque[Work] = deque()
@@ -46,38 +49,25 @@ class Calls:
         self.failed_late: list[Collective] = []
         """Calls that failed after the untraced step that issued them."""
         self._totals, self._device = totals, device
-        self._recent: deque[Work] = deque(maxlen=_MOST_RECENT)
-        self._tallies: dict[tuple[str, Group, str], Tally] = defaultdict(Tally)
+        self.recent: deque[Collective] = deque(maxlen=_MOST_RECENT)
+        self.tallies: dict[tuple[str, Group, str], Tally] = defaultdict(Tally)
         self._on_side_streams: deque[Collective] = deque(maxlen=_MOST_UNFINISHED)
         # A wait may name a call that has ended. Two generations bound how many we keep for that.
-        self._awaitable: dict[int, Collective] = {}
-        self._older: dict[int, Collective] = {}
+        self._awaitable: dict[CallKey, Collective] = {}
+        self._older: dict[CallKey, Collective] = {}
 
-    @property
-    def recent(self) -> list[Collective]:
-        return [c for c in spelled_out(self._recent)[-_MOST_RECENT:] if isinstance(c, Collective)]
-
-    def add_burst(self, burst: Burst) -> None:
-        last = burst.issued[-1]
-        self._state_of(last.group).issued = last.sequence
-        self._recent.append(burst)
-        tally = self._tallies[burst.name, last.group, last.request.origin]
-        tally.calls += len(burst.issued)
-        tally.size += sum([issued.request.size for issued in burst.issued])
-        tally.durations += [end - start for start, end in burst.spans]
-
-    def issue(self, record: Issued, *, marked: bool) -> Collective:
+    def issue(self, site: CallSite, time: float, sequence: int, *, marked: bool) -> Collective:
         """`marked` says that it is on a device, whose progress past it will become known."""
-        key, unfinished = id(record), self.unfinished
-        call = unfinished[key] = Collective.of(record)
+        call, unfinished = Collective.of(site, time, sequence), self.unfinished
+        unfinished[key := call.key] = call
         group, request = call.group, call.request
-        state = self._state_of(group)
+        state = self.state_of(group)
         if call.name in names.TRANSFERS:
             state.has_transfers = True
         else:
             state.issued = call.sequence
-        self._recent.append(call)
-        tally = self._tallies[call.name, group, request.origin]
+        self.recent.append(call)
+        tally = self.tallies[call.name, group, request.origin]
         tally.calls += 1
         tally.size += request.size
         if request.on_device or not call.blocking:
@@ -93,32 +83,36 @@ class Calls:
             guard.dropped["records"] += 1
         return call
 
-    def end(self, record: Ended) -> None:
-        call = self.unfinished.pop(id(record.issued), None)
+    def end(self, key: CallKey, time: float, timing: str, failure: Failure | None = None) -> None:
+        call = self.unfinished.pop(key, None)
         if call is None:
             return
-        call.end, timing = record.time, record.timing
+        call.end = time
         if timing != "completion":
             call.timing = timing
             if timing == "device" and not call.blocking:
                 self._on_side_streams.append(call)
-        if record.failure:
-            self._fail(call, record.failure)
+        if failure:
+            self._fail(call, failure)
             if call.outlived_untraced_step:
                 self.failed_late.append(call)
         elif not call.request.on_device and timing != "launch":
-            self._tallies[call.name, call.group, call.request.origin].durations.append(
+            self.tallies[call.name, call.group, call.request.origin].durations.append(
                 call.end - call.start
             )
 
     def add_to_totals(self) -> None:
-        """Once for a batch of records, which holds few kinds of call."""
-        for (operation, group, origin), tally in self._tallies.items():
+        """Once for a batch of entries, which holds few kinds of call."""
+        for (operation, group, origin), tally in self.tallies.items():
             self._totals.add_calls(operation, group, origin, tally)
-        self._tallies.clear()
+        self.tallies.clear()
+
+    def forget_unfinished(self) -> None:
+        for calls in (self.unfinished, self.recent, self.unreached, self.holding):
+            calls.clear()
 
     def has_no_future(self, record: Issued) -> None:
-        if call := self.unfinished.get(id(record)):
+        if call := self.unfinished.get(key_of(record)):
             call.timing = "wait"
 
     def renumber(self, record: Renumbered) -> None:
@@ -127,10 +121,10 @@ class Calls:
                 state.issued = call.sequence - 1
             call.sequence, call.peer = record.sequence, record.peer
 
-    def find(self, records: Iterable[Issued]) -> tuple[Collective, ...]:
+    def find(self, calls: Iterable[Issued]) -> tuple[Collective, ...]:
         found = (
             self._awaitable.get(key) or self._older.get(key) or self.unfinished.get(key)
-            for key in map(id, records)
+            for key in map(key_of, calls)
         )
         return tuple(filter(None, found))
 
@@ -141,7 +135,7 @@ class Calls:
     def wait_ended(self, wait: Work) -> None:
         for call in wait.calls:
             if not call.end and (wait.failure or call.timing == "wait"):
-                self.end(Ended(call.issued, wait.end, failure=wait.failure))
+                self.end(call.key, wait.end, "completion", wait.failure)
             elif wait.failure and call.request.on_device and not call.failure:
                 self._fail(call, wait.failure)
 
@@ -161,7 +155,7 @@ class Calls:
             call = waiting.popleft()
             self._time(call, device.take_side_mark(call.start), end)
 
-    def _state_of(self, group: Group) -> GroupState:
+    def state_of(self, group: Group) -> GroupState:
         state = self.groups.get(group.name)
         if state is None or state.group is not group:
             state = self.groups.setdefault(group.name, GroupState(group))
@@ -171,7 +165,7 @@ class Calls:
 
     def _fail(self, call: Collective, failure: Failure) -> None:
         call.failure = failure
-        self._tallies[call.name, call.group, call.request.origin].errors += 1
+        self.tallies[call.name, call.group, call.request.origin].errors += 1
 
     def _time_by_wait(self, wait: Work) -> None:
         """If the stream was held up, the call that it waited for last ended as the wait did."""
@@ -186,6 +180,6 @@ class Calls:
     def _time(self, call: Collective, start: float | None, end: float | None) -> None:
         if start is not None and end is not None and not call.failure:
             call.timing, call.device_seconds = "device", (start, max(start, end))
-            self._tallies[call.name, call.group, call.request.origin].durations.append(
+            self.tallies[call.name, call.group, call.request.origin].durations.append(
                 max(end - start, 0.0)
             )

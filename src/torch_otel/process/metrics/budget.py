@@ -8,9 +8,11 @@ from torch_otel.capture.system import cpu
 from torch_otel.model import names
 from torch_otel.model.records import Attributes
 from torch_otel.process.metrics.series import Point
-from torch_otel.process.steps.measuring import Figures
+from torch_otel.process.steps.measuring import Batch
 
 _RENAMED = {**dict.fromkeys(names.COMPUTE, "compute"), "waiting": "communication"}
+# What follows a batch's arrival works on it: augmentation, a copy, or a frozen encoder.
+_RENAMED["preparing"] = "compute"
 
 
 class Budget:
@@ -23,21 +25,15 @@ class Budget:
         self._has_trained = False
         self._queued_before = cpu.queued_seconds()
 
-    def add_step(self, mode: str, figures: Figures) -> None:
+    def add(self, batch: Batch) -> None:
         if not self._seconds:
-            setup = max(figures.start - self._started_at, 0.0)
+            setup = max(batch.steps[0].start - self._started_at, 0.0)
             self._seconds = {**dict.fromkeys(names.ACTIVITIES, 0.0), "setup": setup}
-        self._has_trained |= mode == "train"
-        evaluates = self._has_trained and mode != "train"
-        # What follows a batch's arrival works on it: augmentation, a copy, or a frozen encoder.
-        other = figures.spent["other"] - figures.preparing
-        for part, seconds in {
-            **figures.spent,
-            "other": other,
-            "compute": figures.preparing,
-        }.items():
-            self._seconds["evaluation" if evaluates else _RENAMED.get(part, part)] += seconds
-        self._last_end = figures.end
+        self._has_trained |= batch.mode == "train"
+        evaluates = self._has_trained and batch.mode != "train"
+        for part, seconds in batch.spent.items():
+            self._seconds["evaluation" if evaluates else _RENAMED.get(part, part)] += sum(seconds)
+        self._last_end = batch.steps[-1].end
 
     def close(self, now: float) -> None:
         """What follows the last step counts as set-up too."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from torch_otel.capture import guard
@@ -13,7 +15,7 @@ from torch_otel.model.limits import admit
 from torch_otel.model.names import Metric
 from torch_otel.model.records import Attributes, Group, Measured
 from torch_otel.process.metrics.call_totals import CallTotals, Tally
-from torch_otel.process.steps.measuring import Figures
+from torch_otel.process.steps.measuring import Batch
 
 Labels = tuple[tuple[str, Any], ...]
 Point = tuple[Metric, float, Attributes]
@@ -23,6 +25,13 @@ _MOST_UNITS = 16
 _MOST_PHASES = 12
 _MOST_GAUGES = 64
 _MOST_GAUGE_POINTS = 16
+_BUSY_STEPS = 20
+_SUMMED = {
+    names.GC_TIME: attrgetter("gc"),
+    names.COMMUNICATION_TIME: attrgetter("communication"),
+    names.EXPOSED_TIME: attrgetter("exposed"),
+    names.DEVICE_IDLE_TIME: attrgetter("device_idle"),
+}
 
 
 class Totals:
@@ -45,34 +54,34 @@ class Totals:
         self._sums: dict[tuple[Metric, Labels], float] = defaultdict(int)
         self._gauges: dict[tuple[Metric, Labels], float] = {}
         self._values: dict[tuple[Metric, Labels], list[float]] = defaultdict(list)
-        self._busy: deque[float] = deque(maxlen=20)
+        self._busy: deque[float] = deque(maxlen=_BUSY_STEPS)
 
     def add_calls(self, operation: str, group: Group, origin: str, more: Tally) -> None:
         self._series[operation, self.group_label(group.label), origin].add(more)
         self.by_group.add(operation, group.name, origin, more)
 
-    def add_step(self, mode: str, figures: Figures, lane: tuple[int, int] | None = None) -> None:
-        """`lane` has the ids of its span, if it is traced."""
-        labels = _mode_labels(mode)
+    def add_steps(self, batch: Batch, lane: tuple[int, int] | None = None) -> None:
+        """`lane` has the ids of a lone step's span, if it is traced."""
+        mode, steps, labels = batch.mode, batch.steps, _mode_labels(batch.mode)
         if lane:
-            self.traced_steps.append((figures.duration, dict(labels), lane))
+            self.traced_steps.append((steps[0].duration, dict(labels), lane))
         else:
-            self._values[names.STEP_DURATION, labels].append(figures.duration)
-        if figures.gap is not None:
-            self._values[names.GAP_DURATION, labels].append(figures.gap)
-        for phase, seconds in figures.phases.items():
-            label = names.STEP_PHASE, admit(self._phases, phase, _MOST_PHASES)
-            self._values[names.PHASE_DURATION, (*labels, label)].append(seconds)
-        self._sums[names.GC_TIME, labels] += figures.gc
-        if (own := figures.own) is not None:
-            self._sums[names.COMMUNICATION_TIME, labels] += figures.communication or 0.0
-            self._sums[names.EXPOSED_TIME, labels] += figures.exposed or 0.0
-            if mode == "train":
-                self._busy.append(own)
-        if figures.device_idle is not None:
-            self._sums[names.DEVICE_IDLE_TIME, labels] += figures.device_idle
-        self.add_items(mode, figures.items)
-        self._set_rates(names.THROUGHPUT, mode, figures.items, figures.duration)
+            self._values[names.STEP_DURATION, labels] += [each.duration for each in steps]
+        if gaps := [each.gap for each in steps if each.gap is not None]:
+            self._values[names.GAP_DURATION, labels] += gaps
+        for phases, alike in groupby(steps, attrgetter("phase_names")):
+            columns = zip(*[each.phases for each in alike], strict=True)
+            for phase, seconds in zip(phases, columns, strict=True):
+                label = names.STEP_PHASE, admit(self._phases, phase, _MOST_PHASES)
+                self._values[names.PHASE_DURATION, (*labels, label)] += seconds
+        for metric, figure in _SUMMED.items():
+            if figure(steps[0]) is not None:
+                self._sums[metric, labels] += sum(map(figure, steps))
+        if batch.is_measured and mode == "train":
+            own = (s[-_BUSY_STEPS:] for part, s in batch.spent.items() if part not in names.PAUSES)
+            self._busy += map(sum, zip(*own, strict=True))
+        self.add_items(mode, batch.items)
+        self._set_rates(names.THROUGHPUT, mode, steps[-1].items, steps[-1].duration)
 
     def add_items(self, mode: str, items: dict[str, float]) -> None:
         for unit, count in items.items():

@@ -14,6 +14,7 @@ from torch_otel.model.records import Epoch
 from torch_otel.process.metrics.series import Totals
 from torch_otel.process.spans import attributes
 from torch_otel.process.spans.traces import Traces
+from torch_otel.process.steps.measuring import Batch
 
 _MOST_LINKS = 100
 
@@ -49,15 +50,13 @@ class Epochs:
     def note_end(self, epoch: Epoch, time: float) -> None:
         self._ends.setdefault(epoch, time)
 
-    def add_step(
-        self, epoch: Epoch, end: float, items: dict[str, float], lane: tuple[int, int] | None
-    ) -> None:
+    def add(self, epoch: Epoch, batch: Batch, lane: tuple[int, int] | None) -> None:
         if epoch is not self.current:
             self.close()
         running = self._running = self._running or _Running(epoch)
-        running.steps += 1
-        running.last_end = end
-        running.items.update(items)
+        running.steps += len(batch.steps)
+        running.last_end = batch.steps[-1].end
+        running.items.update(batch.items)
         if lane:
             running.links.append(lane)
 

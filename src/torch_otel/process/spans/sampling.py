@@ -47,11 +47,19 @@ class Sampling:
 
     def traces_as_slow(self, number: int, duration: float, *, traced: bool) -> bool:
         """Call it for each step in turn. One that is `traced` anyway uses up none of the limit."""
-        recent = self._durations
-        slow = len(recent) >= 3 and duration > recent[-1] + _SLOW_BY_S
-        slow = slow and duration > 2 * statistics.median(recent) + _SLOW_BY_S
-        recent.append(duration)
+        slow = not self.passes_as_usual(duration)
+        if slow:
+            self._durations.append(duration)
         return slow and not traced and self._slow.allows() and self._sampled(number)
+
+    def passes_as_usual(self, duration: float) -> bool:
+        """If it does, the step needs no `traces_as_slow`."""
+        recent = self._durations
+        stands_out = len(recent) >= 3 and duration > recent[-1] + _SLOW_BY_S
+        if stands_out and duration > 2 * statistics.median(recent) + _SLOW_BY_S:
+            return False
+        recent.append(duration)
+        return True
 
     def traces_as_notable(self) -> bool:
         return self._notable.allows()

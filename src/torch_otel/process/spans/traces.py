@@ -9,7 +9,7 @@ from torch_otel.capture import guard
 from torch_otel.capture.recorder import Recorder
 from torch_otel.model import names, outline
 from torch_otel.model.identity import Identity
-from torch_otel.model.records import Attributes, Failure, Position, Thread
+from torch_otel.model.records import Attributes, Failure, Thread
 from torch_otel.process.spans import attributes, rank_spans
 from torch_otel.process.spans.sampling import Sampling
 from torch_otel.process.spans.writer import Planned, SpanWriter
@@ -18,7 +18,7 @@ from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.measuring import Figures
 from torch_otel.process.steps.step_rows import StepRows
 from torch_otel.process.steps.timeline import ClosedStep
-from torch_otel.process.work import Collective, Work, spelled_out
+from torch_otel.process.work import Collective, Position, Work
 
 SETUP_S = 60.0
 _LATE_S = 60.0
@@ -64,7 +64,6 @@ class Traces:
         slow = sampling.traces_as_slow(number, figures.duration, traced=scheduled or forced)
         if not (scheduled or forced or slow):
             return None
-        step.work = spelled_out(step.work)
         common = self._common(number, step.first.global_offset)
         details = attributes.of_step(step, figures)
         trace_id = self._ids(names.STEP, number)[0]
@@ -120,6 +119,14 @@ class Traces:
             self._setup(setup, min(self._now(), setup_end))
         if rest := [r for r in pieces if not r.written]:
             self._interval(rest)
+
+    @property
+    def is_interval_due(self) -> bool:
+        """Whether the next ordinary work outside steps is to be traced."""
+        return self._force_next_interval or self._recorder.settings.schedules(self._intervals)
+
+    def pass_over_interval(self) -> None:
+        self._intervals += 1
 
     def interrupted_outside(
         self, start: float, failure: Failure | None, notes: Attributes
@@ -237,13 +244,13 @@ class Traces:
 
     def _under_users_span(self, work: Work) -> bool:
         parent = work.parent
-        if parent is None or self._spent[parent.trace_id] >= rank_spans.MOST_SPANS:
+        if parent is None or self._spent[parent[0]] >= rank_spans.MOST_SPANS:
             return False
-        self._spent[parent.trace_id] += 1
+        self._spent[parent[0]] += 1
         if len(self._spent) > 4096:
             setup_id = self._ids(names.SETUP)[0]
             self._spent = Counter({setup_id: self._spent[setup_id]})
-        ids = parent.trace_id, self._writer.new_id(), parent.span_id
+        ids = parent[0], self._writer.new_id(), parent[1]
         plan = Planned(work.name, *ids, 0, 0, self._common())
         self._post([rank_spans.complete(work, plan, self.driver, self._now())])
         return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
+from torch_otel.capture import guard
 from torch_otel.model import names
 from torch_otel.model.clock import Clock, read_epoch_ns
 from torch_otel.model.records import Attributes, Failure
@@ -109,8 +110,6 @@ class SpanWriter:
             attributes = {**attributes, names.CLOCK_SHIFT: shift}
         if plan.failure:
             attributes = {**attributes, names.ERROR_TYPE: plan.failure.type}
-        if plan.omitted_events_attribute:
-            sdk_internals.count_truncation(tracer, attributes)
         self._ids.planned = plan.trace_id, plan.span_id
         end = self._wall(plan.end)
         span = tracer.start_span(
@@ -120,6 +119,8 @@ class SpanWriter:
             links=[trace.Link(span_context(*ids)) for ids in plan.links],
             start_time=self._wall(plan.start),
         )
+        if plan.omitted_events_attribute:
+            _count_cuts(attributes, getattr(span, "attributes", attributes))
         for name, details in events:
             span.add_event(name, scrubbing.attributes(details), end)
         if plan.failure:
@@ -157,3 +158,13 @@ def _samples(sampler: Any, trace_id: int, name: str, attributes: Attributes) -> 
         Context(), trace_id, name, trace.SpanKind.INTERNAL, attributes, ()
     )
     return bool(result.decision.is_sampled())
+
+
+def _count_cuts(given: Attributes, kept: Mapping[str, Any]) -> None:
+    """The SDK cuts at the user's limits without a word."""
+    as_kept = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+    texts = {name for name, value in as_kept.items() if isinstance(value, str | tuple)}
+    cut = sum(name not in kept or (name in texts and kept[name] != as_kept[name]) for name in given)
+    if cut:
+        guard.dropped["attributes"] += cut
+        guard.warn_once("the SDK's span limits (OTEL_*_LIMIT) cut attributes from a span of ours")

@@ -58,7 +58,7 @@ def describe(state: RankState, recorder: Recorder, now: float, since: float) -> 
         state.calls.groups.values(), key=lambda g: (g.group.name not in involved, -g.issued)
     )
     unreached = set(stream.unreached if stream else ())
-    recent = state.calls.recent[-_MOST_LISTED:]
+    recent = list(state.calls.recent)[-_MOST_LISTED:]
     details: Attributes = {
         names.STALL_DURATION: now - since,
         names.STALL_GROUPS: [_group(each, waiting, stream) for each in groups[:_MOST_LISTED]],
@@ -169,7 +169,7 @@ def _backlog(state: GroupState) -> int | None:
 def _running(state: RankState) -> list[Work]:
     """The driving thread's work under way, innermost first."""
     driver = state.driver
-    return [work for _, work in reversed(list(state.running.values())) if work.thread is driver]
+    return [work for work in reversed(list(state.running.values())) if work.thread is driver]
 
 
 def _phase_on_device(state: RankState) -> str | None:
@@ -230,6 +230,6 @@ def _call(call: Collective, now: float, arrived: bool) -> str:
     details = attributes.of_collective(call)
     short = {name.rpartition(".")[2]: details[name] for name in _CALL_FIELDS if name in details}
     short.update(device=call.request.on_device, age=round(now - call.start, 3))
-    if call.issued.place:
-        short["place"] = scrubbing.place(call.issued.place)
+    if place := call.key[0].place:
+        short["place"] = scrubbing.place(place)
     return json.dumps(short if arrived else {**short, "arrived": False})

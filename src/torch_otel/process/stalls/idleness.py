@@ -38,7 +38,7 @@ def serves(state: RankState, recorder: Recorder, stack: list[Place]) -> bool:
     if recorder.has_optimizer or state.position.thread or not state.calls.recent:
         return False
     if calls := _own_calls(state):
-        alike = sum(call.request == calls[0].request for call in state.calls.recent)
+        alike = sum(call.request == calls[0].request for call in list(state.calls.recent))
         return calls[0].name == "broadcast" and alike > _REQUESTS
     if _is_in_torch(stack) or any(w in at.file for at in stack[-6:] for w in _WAITS_FOR_A_REPLY):
         return False

@@ -74,7 +74,7 @@ class Watchdog:
         for call in list(state.calls.unfinished.values()):
             if call.thread.is_main and call.in_flight and (call.blocking or call.awaited):
                 return active_at.get(call.thread, latest)
-        for _, work in list(state.running.values()):
+        for work in list(state.running.values()):
             if work.thread.is_main and work.kind == "operation":
                 return active_at.get(work.thread, latest)
         return latest

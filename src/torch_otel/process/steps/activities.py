@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import pairwise
 
 from torch_otel.model import names
 from torch_otel.model.records import Thread
-from torch_otel.process.steps.intervals import Cover, packed, union
-from torch_otel.process.work import Burst, Collective, Span, Work
+from torch_otel.process.steps.intervals import packed, split, union
+from torch_otel.process.work import Collective, Span, Work
 
 PRECEDENCE = (
     "paused",
@@ -24,7 +24,6 @@ PRECEDENCE = (
     "preparing",
 )
 """An instant belongs to the first of these that covers it, and to `other` if none does."""
-_PAUSES = PRECEDENCE[: PRECEDENCE.index("gc")]
 INTERRUPTION_OF = {
     names.CHECKPOINT_SAVE: "checkpoint",
     names.CHECKPOINT_LOAD: "checkpoint",
@@ -51,16 +50,17 @@ class Ledger:
         """Why waiting can't be told from work, if it can't."""
         self.compacted = False
 
+    @property
+    def is_empty(self) -> bool:
+        spans = (*self.activities.values(), *self.phases.values(), self.in_flight)
+        return not (any(spans) or self.unmeasured)
+
     def add(self, pieces: Iterable[Work], thread: Thread | None) -> list[Collective]:
-        """Takes the finished work of this thread, and returns its calls, and each burst's last."""
+        """Takes the finished work of this thread, and returns its calls."""
         calls, waits, in_flight = [], self.activities["waiting"], self.in_flight
         for work in pieces:
-            if type(work) is Burst:
-                if work.thread is thread:
-                    waits += work.spans
-                    calls.append(Collective.of(work.issued[-1]))
-            elif type(work) is not Collective:
-                if work.end and (work.thread is thread or work.kind == "gc"):  # which stops all
+            if type(work) is not Collective:
+                if work.end and work.thread is thread:
                     self._add_other(work)
             elif work.thread is thread:
                 calls.append(work)
@@ -84,7 +84,7 @@ class Ledger:
         elif work.kind == "loss":
             self.phases["forward"].append(span)
         elif work.kind == "wait":
-            self.activities["waiting"].append(while_in_flight(work))
+            self.activities["waiting"].append(span)
         elif work.kind == "unmeasured":
             self.unmeasured = work.name
         elif work.kind not in ("operation", "replay"):
@@ -101,8 +101,11 @@ class Ledger:
         self.compacted |= later.compacted
         self.unmeasured = self.unmeasured or later.unmeasured
 
-    def bound(self) -> None:
-        """Keep memory flat through a step or a gap that never ends, without changing any total."""
+    def bound(self, to_come: list[Work]) -> None:
+        """Keep memory flat through a step or a gap that never ends, without changing any total.
+
+        No wait is moved onto work that is `to_come`, which would then count for nothing.
+        """
         waits = self.activities["waiting"]
         others = [*self.phases.values(), *(s for s in self.activities.values() if s is not waits)]
         if sum(map(len, others)) > _MOST_SPANS:
@@ -110,37 +113,18 @@ class Ledger:
             self.phases.clear()
             self.in_flight, self.unmeasured = [], "too_many_phases"
         elif len(waits) + len(self.in_flight) > 2 * _MOST_SPANS:
+            others.append([(work.start, work.end) for work in to_come])
             cuts = sorted(time for spans in others for span in spans for time in span)
             self.activities["waiting"] = packed(waits, cuts)
             self.in_flight, self.compacted = packed(self.in_flight, cuts), True
 
-    def place(self, on_device: Callable[[float], float]) -> None:
-        for spans in (*self.activities.values(), *self.phases.values()):
-            spans[:] = [(on_device(start), on_device(end)) for start, end in spans]
-
-    def divide(self, since: float, start: float, end: float) -> dict[str, float]:
-        """The seconds from `since` to `end` by activity."""
-        parts, total = {}, 0.0
-        pauses, paused, rest = Cover(), 0.0, list[Span]()
+    def divide(self, since: float, start: float, end: float) -> dict[str, list[Span]]:
+        """The time from `since` to `end`, by activity."""
+        parts, rest = {}, [(since, end)] if since < end else []
         for activity in PRECEDENCE:
-            before = total
-            if not (spans := self._spans(activity, start)):
-                pass
-            elif activity in _PAUSES:  # there may be thousands, so they are gone through only once
-                pauses = Cover(pauses.spans + spans)
-                total = paused = max(pauses.within(since, end), total)
-            else:
-                rest = union(rest + spans)
-                total = max(paused + pauses.left_of(rest, since, end), total)
-            parts[activity] = total - before
-        parts["other"] = max(end - since - total, 0.0)
-        return parts
-
-    def activity_at(self, instant: float, start: float) -> str:
-        for activity in PRECEDENCE:
-            if any(first <= instant < last for first, last in self._spans(activity, start)):
-                return activity
-        return "other"
+            spans = self._spans(activity, start)
+            parts[activity], rest = split(rest, union(spans)) if spans else ([], rest)
+        return {**parts, "other": rest}
 
     def _spans(self, activity: str, start: float) -> list[Span]:
         """Compute counts only from the step's `start`. Its batch may be handed over before that."""
@@ -173,10 +157,3 @@ class Ledger:
             # A pipeline's first stage runs its model between two fetches, with no backward pass yet.
             if name == "data" and next_name in ("forward", "data") and following[0] > batch[1]
         ]
-
-
-def while_in_flight(wait: Work) -> Span:
-    """DDP copies gradients out before its wait returns. On the host we know when that began."""
-    if wait.calls and all(call.end and not call.request.on_device for call in wait.calls):
-        return wait.start, min(max(wait.start, *(call.end for call in wait.calls)), wait.end)
-    return wait.start, wait.end

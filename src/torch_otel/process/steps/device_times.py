@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 
 from torch_otel.model.records import Reached
 from torch_otel.process.work import Collective, Span, Work
@@ -67,6 +68,14 @@ class DeviceTimes:
             return device[after - 1] + self.offset
         placed = max(host_time, device[after - 1] + self.offset) if after else host_time
         return min(placed, device[after] + self.offset) if after < len(host) else placed
+
+    def place_all(self, host_times: Sequence[float]) -> list[float]:
+        """They are in order, and most are marks."""
+        first = bisect_left(self._host, host_times[0])
+        last = bisect_right(self._host, host_times[-1])
+        marks = dict(zip(self._host[first:last], self._device[first:last], strict=True))
+        offset = self.offset
+        return [marks[each] + offset if each in marks else self.place(each) for each in host_times]
 
     def place_work(self, work: Work) -> None:
         if isinstance(work, Collective) and work.device_seconds:

@@ -2,37 +2,10 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterable
-from itertools import accumulate
-from operator import sub
 
 from torch_otel.process.work import Span
-
-
-class Cover:
-    """The union of many spans, which can be asked about any stretch without going through them."""
-
-    def __init__(self, spans: Iterable[Span] = ()) -> None:
-        self.spans = union(spans)
-        self._starts, self._ends = [s[0] for s in self.spans], [s[1] for s in self.spans]
-        self._before = list(accumulate(map(sub, self._ends, self._starts), initial=0.0))
-
-    def within(self, start: float, end: float) -> float:
-        first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
-        if first >= last:
-            return 0.0
-        outside = max(start - self._starts[first], 0.0) + max(self._ends[last - 1] - end, 0.0)
-        return max(self._before[last] - self._before[first] - outside, 0.0)
-
-    def left_of(self, disjoint: list[Span], start: float, end: float) -> float:
-        """How much of these spans, from `start` to `end`, it doesn't cover."""
-        seconds = 0.0
-        for first, last in disjoint:
-            first, last = first if first > start else start, last if last < end else end
-            if first < last:
-                seconds += last - first - self.within(first, last)
-        return seconds
 
 
 def union(spans: Iterable[Span]) -> list[Span]:
@@ -57,6 +30,26 @@ def overlap(disjoint: Iterable[Span], start: float, end: float) -> float:
         ],
         0.0,
     )
+
+
+def split(whole: list[Span], cover: list[Span]) -> tuple[list[Span], list[Span]]:
+    """What `cover` takes of `whole`, and what it leaves. Each is disjoint and in order."""
+    taken, left, at = list[Span](), list[Span](), 0
+    for start, end in whole:
+        while at < len(cover) and (first := cover[at][0]) < end:
+            last = cover[at][1]
+            if last > start and last > first:
+                if first > start:
+                    left.append((start, first))
+                    start = first
+                taken.append((start, min(last, end)))
+                start = last
+                if last >= end:
+                    break
+            at += 1
+        if start < end:
+            left.append((start, end))
+    return taken, left
 
 
 def packed(spans: list[Span], cuts: list[float]) -> list[Span]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from torch_otel.model import names
 from torch_otel.model.outline import Outline, Request
-from torch_otel.process.steps.activities import while_in_flight
 from torch_otel.process.steps.measuring import Figures
 from torch_otel.process.steps.timeline import ClosedStep
 from torch_otel.process.work import Collective
@@ -16,7 +15,7 @@ def outline(step: ClosedStep, figures: Figures, place: Callable[[float], float])
     """`place` gives the device's time for a host's. None where there is nothing sound to replay."""
     own = [work for work in step.work if work.thread is step.thread]
     calls = [work for work in own if isinstance(work, Collective) and len(work.group.ranks) > 1]
-    if figures.parts is None or step.shed or not calls:
+    if figures.unmeasured or step.shed or not calls:
         return None
 
     def at(host_time: float) -> float:
@@ -32,8 +31,8 @@ def outline(step: ClosedStep, figures: Figures, place: Callable[[float], float])
             if work.blocking and work.end and work in places:
                 made.waits.append((at(work.start), at(work.end), [places[work]]))
         elif work.kind == "wait" and work.end:
-            start, end = while_in_flight(work)
-            made.waits.append((at(start), at(end), [places[c] for c in work.calls if c in places]))
+            awaited = [places[call] for call in work.calls if call in places]
+            made.waits.append((at(work.start), at(work.end), awaited))
         elif work.kind == "phase" and work.end > work.start:
             gradients = (work.attributes or {}).get(names.GRADIENTS)
             kind = f"{work.name}.{gradients}" if gradients else work.name

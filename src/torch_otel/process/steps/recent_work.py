@@ -57,11 +57,14 @@ class Trail:
         self._group_count = 0
 
     def fetched(self, epoch: int, given: int, at_end: bool) -> None:
+        self.note_pass(epoch, given, at_end)
+        self._counts["batches"] += not at_end
+
+    def note_pass(self, epoch: int, given: int, at_end: bool) -> None:
         self._passes[epoch] = given, at_end
         if len(self._passes) > _MOST_KEPT:
             del self._passes[next(iter(self._passes))]
         self._out_of_data = at_end
-        self._counts["batches"] += not at_end
 
     def began(self, kind: str, name: str) -> None:
         if kind == "phase":
@@ -108,6 +111,19 @@ class Trail:
                 self._odd.append(odd)
             self._last = step
         self._step, self._counts, self._calls = number + 1, dict.fromkeys(self._counts, 0), []
+
+    @property
+    def last_step(self) -> object:
+        """What it compares steps by."""
+        return self._last
+
+    def skips(self, step: object, number: int) -> bool:
+        """If that is the usual step once more, there is no need to go through it."""
+        if not self._known_since or self._interruption or self._stopping:
+            return False
+        if is_usual := step == self._last == self._usual:
+            self._step = number + 1
+        return is_usual
 
     @classmethod
     def from_black_box(cls, entries: list[Entry]) -> Trail:

@@ -12,7 +12,7 @@ from torch_otel.capture.guard import guarded
 from torch_otel.capture.system import doing, loader_workers
 from torch_otel.model import names
 from torch_otel.model.clock import Clock
-from torch_otel.model.records import Attributes, Place
+from torch_otel.model.records import Attributes, Place, StepEnded
 from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.timeline import ClosedStep
 from torch_otel.process.text import scrubbing
@@ -69,7 +69,10 @@ class StackSamples:
         """No line is to blame for a time in which the process didn't run."""
         self._taken_at += seconds
 
-    def during(self, step: ClosedStep, device: DeviceTimes) -> list[Sample]:
+    def any_before(self, time: float) -> bool:
+        return bool(self._waiting) and self._waiting[0].time <= time
+
+    def during(self, step: ClosedStep | StepEnded, device: DeviceTimes) -> list[Sample]:
         """Those of a step and its gap. While the host is ahead of the device, its line holds nothing up."""
         found = []
         while self._waiting and self._waiting[0].time <= step.end:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import add, mul, sub
 from typing import Any
 
 from torch_otel.model import limits, names, step_table
 from torch_otel.model.records import Attributes
-from torch_otel.process.steps.measuring import Figures
+from torch_otel.process.steps.measuring import ACTIVITIES, Batch, Figures
 
 _MOST_ROWS = 1024
 _BLOCK_BYTES = 2000
@@ -27,11 +28,13 @@ class _Run:
     warm_up: Attributes = field(default_factory=dict)
     """Empty until it is over: after the first steps, and those right behind them that compile."""
 
-    def add_step(self, figures: Figures) -> None:
-        if not (self.warm_up or self.steps < limits.WARM_UP_STEPS or figures.spent["compilation"]):
+    def add(self, batch: Batch) -> None:
+        """Steps that may end the warm-up come one at a time."""
+        is_over = self.steps >= limits.WARM_UP_STEPS and not any(batch.spent["compilation"])
+        if is_over and not self.warm_up:
             self.warm_up = {names.RUN_WARM_UP_ITEMS + unit: n for unit, n in self.items.items()}
             self.warm_up[names.RUN_WARM_UP] = self.end - self.start
-        self.steps, self.end = self.steps + 1, figures.end
+        self.steps, self.end = self.steps + len(batch.steps), batch.steps[-1].end
 
 
 class StepRows:
@@ -48,7 +51,9 @@ class StepRows:
         self.segments: Sequence[int] = ()
         """The steps that begin one, apart from the first."""
         self._counts: Counter[str] = Counter()
-        self._rows: list[dict[str, Any]] = []
+        self._steps: list[Figures] = []
+        self._known: dict[str, list[Any]] = defaultdict(list)
+        """The columns of those steps that their figures lack."""
         self._runs: dict[str, _Run] = {}
         """By mode."""
         limit = os.getenv("OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT") or os.getenv(
@@ -59,25 +64,34 @@ class StepRows:
         )
 
     @property
-    def is_full(self) -> bool:
-        return len(self._rows) >= _MOST_ROWS
+    def room(self) -> int:
+        """For how many more steps."""
+        return _MOST_ROWS - len(self._steps)
 
-    def add_step(
-        self, number: int, mode: str, figures: Figures, host: Mapping[str, float], *, shadowed: bool
+    def add(
+        self,
+        first: int,
+        batch: Batch,
+        host: Mapping[str, Sequence[float]],
+        *,
+        shadowed: bool = False,
     ) -> None:
-        """`host` has the seconds of the columns that come from counters outside the step."""
-        self._runs.setdefault(mode, _Run(figures.start)).add_step(figures)
-        self.untold = self.untold[0] if self.untold else figures.start, figures.end
-        self._rows.append(
-            _row(number, figures, host, is_measured=bool(figures.parts) and not shadowed)
-        )
-        self._counts[names.RUN_STEPS] = number + 1
+        """`first` is a step's number. `host` has the columns that come from counters outside steps."""
+        steps = batch.steps
+        self._runs.setdefault(batch.mode, _Run(steps[0].start)).add(batch)
+        self.untold = self.untold[0] if self.untold else steps[0].start, steps[-1].end
+        self._steps += steps
+        self._known["step"] += range(first, first + len(steps))
+        self._known["unmeasured"] += [int(shadowed or not batch.is_measured)] * len(steps)
+        for name, seconds in host.items():
+            self._known[name] += seconds
+        self._counts[names.RUN_STEPS] = first + len(steps)
         if shadowed:
-            self._counts[names.RUN_SHADOWED] += 1
+            self._counts[names.RUN_SHADOWED] += len(steps)
         else:
-            self.add_items(mode, figures.items)
-            if why := figures.unmeasured:
-                self._counts[names.RUN_UNMEASURED + why] += 1
+            self.add_items(batch.mode, batch.items)
+            if why := steps[0].unmeasured:
+                self._counts[names.RUN_UNMEASURED + why] += len(steps)
 
     def add_items(self, mode: str, items: dict[str, float]) -> None:
         if run := self._runs.get(mode):
@@ -88,8 +102,9 @@ class StepRows:
     def take(self, *, brief: bool = False) -> Attributes:
         self.untold = None
         attributes: Attributes = {names.FORMAT: names.FORMAT_VERSION}
-        if self._rows:
-            attributes[names.STEP_BLOCKS], self._rows = self._blocks(self._rows), []
+        if self._steps:
+            attributes[names.STEP_BLOCKS] = self._blocks(_columns(self._steps, self._known))
+            self._steps, self._known = [], defaultdict(list)
         if self.segments:
             attributes[names.RUN_SEGMENTS] = list(self.segments)
         if run := self._runs.get("train") or next(iter(self._runs.values()), None):
@@ -100,37 +115,48 @@ class StepRows:
             attributes.update(summary())
         return {**attributes, **self._counts, **self.notes}
 
-    def _blocks(self, rows: Sequence[dict[str, Any]]) -> list[str]:
-        columns = zip(*(row.values() for row in rows), strict=True)
-        text = step_table.encode(dict(zip(rows[0], columns, strict=True)))
-        if len(text) <= self._block_bytes or len(rows) == 1:
+    def _blocks(self, columns: Mapping[str, Sequence[Any]]) -> list[str]:
+        text, count = step_table.encode(columns), len(columns["step"])
+        if len(text) <= self._block_bytes or count == 1:
             return [text.decode()]
-        each = max(len(rows) * self._block_bytes * 7 // 8 // len(text), 1)
-        return [b for at in range(0, len(rows), each) for b in self._blocks(rows[at : at + each])]
+        each = max(count * self._block_bytes * 7 // 8 // len(text), 1)
+        parts = (
+            {name: values[at : at + each] for name, values in columns.items()}
+            for at in range(0, count, each)
+        )
+        return [block for part in parts for block in self._blocks(part)]
 
 
-def _row(
-    number: int, figures: Figures, host: Mapping[str, float], *, is_measured: bool
-) -> dict[str, Any]:
-    whole = sum(figures.spent.values())
-    times = {
-        **figures.spent,
-        **host,
-        "preparing": figures.preparing,
-        "first_batch": figures.first_batch,
-        "rollout_wait": figures.rollout_wait,
-        "device_idle": figures.device_idle or 0.0,
+def _columns(steps: list[Figures], known: dict[str, list[Any]]) -> dict[str, Sequence[Any]]:
+    numbers, unmeasured = known.pop("step"), known.pop("unmeasured")
+    spent = dict(zip(ACTIVITIES, zip(*[each.spent for each in steps], strict=True), strict=True))
+    whole = [sum(each.spent) for each in steps]
+    times: dict[str, Sequence[float]] = {
+        **spent,
+        **known,
+        "other": list(map(add, spent["other"], spent["preparing"])),
+        "first_batch": [each.first_batch for each in steps],
+        "rollout_wait": [each.rollout_wait for each in steps],
+        "device_idle": [each.device_idle or 0.0 for each in steps],
     }
-    if not is_measured:
-        times = dict.fromkeys(times, 0.0) | {"paused": times["paused"]}
-    times["unknown"] = 0.0 if is_measured else whole - times["paused"]
-    times["gap"] = whole - figures.duration
+    if any(unmeasured):
+        for name in times.keys() - {"paused"}:
+            times[name] = [s * (not lost) for s, lost in zip(times[name], unmeasured, strict=True)]
+        rest = map(sub, whole, spent["paused"])
+        times["unknown"] = list(map(mul, rest, unmeasured))
+    times["gap"] = [total - each.duration for total, each in zip(whole, steps, strict=True)]
+    groups, sequences = zip(*[each.anchor for each in steps], strict=True)
     return {
-        "step": number,
-        **{name: step_table.ticks(seconds) for name, seconds in times.items()},
-        **{unit: round(min(figures.items.get(unit, 0), 2**53)) for unit in step_table.ITEMS},
-        "unmeasured": int(not is_measured),
-        "on_device": int(figures.on_device and is_measured),
-        "group": figures.anchor[0],
-        "sequence": figures.anchor[1],
+        "step": numbers,
+        **{name: step_table.all_ticks(seconds) for name, seconds in times.items() if any(seconds)},
+        **{
+            unit: [round(min(each.items.get(unit, 0), 2**53)) for each in steps]
+            for unit in step_table.ITEMS
+        },
+        "unmeasured": unmeasured,
+        "on_device": [
+            int(s.on_device and not lost) for s, lost in zip(steps, unmeasured, strict=True)
+        ],
+        "group": groups,
+        "sequence": sequences,
     }

@@ -10,7 +10,7 @@ from operator import attrgetter
 from torch_otel.capture import guard
 from torch_otel.model.records import Amendment, StepEnded, Thread
 from torch_otel.process.steps.activities import Ledger
-from torch_otel.process.work import SHOWN_ANYWHERE, Burst, Work, spelled_out
+from torch_otel.process.work import SHOWN_ANYWHERE, Work
 
 HOLD_S = 2.0
 """How long finished work waits for what may still belong with it."""
@@ -29,7 +29,7 @@ class ClosedStep:
         self.first, self.work, self.shed = first, work, shed
         self.ledger = ledger
         """Of the gap before it, and of the work that was shed."""
-        self.number, self.thread = first.number, first.thread
+        self.number, self.thread, self.failure = first.number, first.thread, first.failure
         self.start, self.end, self.on_device = first.start, first.end, first.on_device
         self.keys = {first.key}
         self.inferred, self.trainer_flops = first.inferred, first.trainer_flops
@@ -63,28 +63,26 @@ class Timeline:
         """What threads that don't train have added to the step under way."""
         self._hold, self._any_taken = HOLD_S, False
         self._last_duration = 0.0
-        self._in_bursts = 0
 
-    def add_burst(self, burst: Burst) -> None:
-        self.open.append(burst)
-        self._in_bursts += len(burst.issued)
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing is waiting for the next step."""
+        return not (self.open or self._early_items or self._shed) and self._ledger.is_empty
 
-    def spell_out(self) -> None:
-        """Before `open` is cut at any time but a step's end, or shown."""
-        if self._in_bursts:
-            self.open, self._in_bursts = spelled_out(self.open), 0
+    def skip(self) -> None:
+        """Entries are missing, so the next step to end can't be measured."""
+        self.open = [work for work in self.open if work.end]
+        self._ledger.unmeasured = "dropped_records"
 
     def add_step(self, record: StepEnded) -> None:
         self.last = record
         if record.extends:
-            self.spell_out()
             self._extend(record)
             return
-        start, during, self._in_bursts = record.start, self.open, 0
+        start, during = record.start, self.open
         if before := [work for work in during if work.start < start]:
-            before = spelled_out(before)
-            during = [work for work in (*before, *during) if work.start >= start]
-            self._put_outside([work for work in before if work.start < start], record.thread)
+            during = [work for work in during if work.start >= start]
+            self._put_outside(before, record.thread)
         step = ClosedStep(record, during, self._ledger, self._shed)
         self.held.append(step)
         self.open, self._ledger, self._shed = [], Ledger(), 0
@@ -108,7 +106,6 @@ class Timeline:
         """What other threads did meanwhile may belong to the step of the one that takes over."""
         others: list[Work] = []
         for step in self.held:
-            step.work = spelled_out(step.work)
             own = [work for work in step.work if work.thread is step.thread]
             self.outside += [work for work in own if work.kind in SHOWN_ANYWHERE]
             others += [work for work in step.work if work.thread is not step.thread]
@@ -116,10 +113,15 @@ class Timeline:
         self.held.clear()
         self.last = None
 
-    def ready_steps(self, now: float, reached: float, *, everything: bool) -> list[ClosedStep]:
-        """`reached` is how far the device has got. Only `everything` takes steps that are beyond it."""
+    def ready_steps(
+        self, now: float, reached: float, *, everything: bool = False, is_followed: bool = False
+    ) -> list[ClosedStep]:
+        """`reached` is how far the device has got. Only `everything` takes steps that are beyond it.
+
+        `is_followed` says that a later step has ended, which is still on the tape.
+        """
         ready = []
-        while self.held and (everything or self._is_ready(self.held[0], now, reached)):
+        while self.held and (everything or self._is_ready(self.held[0], now, reached, is_followed)):
             ready.append(self.held.popleft())
             self._any_taken = True
         return ready
@@ -127,7 +129,7 @@ class Timeline:
     def finished_steps(self, reached: float) -> list[ClosedStep]:
         """All that the device is through with, without waiting for what may still belong to them."""
         ready = []
-        while self.held and not _awaits_device(self.held[0], reached):
+        while self.held and not awaits_device(self.held[0], reached):
             ready.append(self.held.popleft())
         return ready
 
@@ -138,16 +140,13 @@ class Timeline:
         if step_start is None:
             # Nothing shows a step yet, but a plain model's forward pass would look just like this.
             step_start = now if everything else now - max(self._hold, 2 * self._last_duration)
-        if len(self.open) + self._in_bursts > _MOST_OPEN:
-            self.spell_out()
         if self.open and self.open[0].start < step_start:
-            self.spell_out()
             leaving = [work for work in self.open if work.start < step_start and work.end]
             self.open = [work for work in self.open if work.start >= step_start or not work.end]
             self._put_outside(leaving, thread)
         if len(self.open) > _MOST_OPEN:
             self._shed_short_work(thread)
-        self._ledger.bound()
+        self._ledger.bound(self.open)
 
     def take_outside(self, reached: float, *, unfinished_too: bool = False) -> list[Work]:
         """`reached` holds back the calls whose device time is still to come."""
@@ -184,17 +183,18 @@ class Timeline:
             self._put_outside(self.open, part.thread)
             self.open = []
 
-    def _is_ready(self, step: ClosedStep, now: float, reached: float) -> bool:
+    def _is_ready(self, step: ClosedStep, now: float, reached: float, is_followed: bool) -> bool:
         age = now - step.end
-        if step.first.failure or len(self.held) > _MOST_HELD:
+        if step.failure or len(self.held) > _MOST_HELD:
             return True
-        if _awaits_device(step, reached):
+        if awaits_device(step, reached):
             return False
         if self.held[-1].first.provisional and not self._any_taken:
             spell = self.held[-1].end - step.start
             if spell < _PROVISIONAL_SPELL_S and age < _PROVISIONAL_HOLD_S:
                 return False
-        return age > self._hold or (len(self.held) > 1 and all(map(_END, step.work)))
+        is_followed = is_followed or len(self.held) > 1
+        return age > self._hold or (is_followed and all(map(_END, step.work)))
 
     def _shed_short_work(self, thread: Thread | None) -> None:
         sheddable = [w for w in self.open if w.end and not w.failure and w.kind != "operation"]
@@ -210,5 +210,5 @@ class Timeline:
             del self.open[:excess]
 
 
-def _awaits_device(step: ClosedStep, reached: float) -> bool:
-    return step.on_device and reached < step.end and not step.first.failure
+def awaits_device(step: ClosedStep | StepEnded, reached: float) -> bool:
+    return step.on_device and reached < step.end and not step.failure

@@ -10,6 +10,7 @@ from torch_otel.report import words
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import Bottleneck
 from torch_otel.report.detectors.bottlenecks import (
+    buffer_broadcast,
     checkpoints,
     communication,
     cores,
@@ -69,7 +70,7 @@ BOTTLENECKS: tuple[Callable[[Analysis, list[int]], list[Bottleneck]], ...] = (
     garbage_collection.find,
     recompilation.find,
     communication.find,
-    communication.find_buffers,
+    buffer_broadcast.find,
     redundant_sync.find,
     stage_imbalance.find,
     pipeline_bubble.find,

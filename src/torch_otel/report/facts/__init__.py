@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
@@ -138,6 +139,22 @@ class Analysis:
                 if traced.end and (step := self.numberings[rank].shared(own)) is not None:
                     by_step.setdefault(step, {})[rank] = traced
         return by_step
+
+    @cached_property
+    def outlined_period(self) -> float:
+        """The mean of the steps in `outlines`, with their gaps."""
+        return fmean(fmean(self.table.at(n, "period").values()) for n in self.outlines)
+
+    @cached_property
+    def exposed_by_kind(self) -> dict[tuple[str, str, str], float]:
+        """By operation, group and origin: a member's exposed transfer in a step, the longest first."""
+        totals: dict[tuple[str, str, str], float] = defaultdict(float)
+        for step in self.outlines.values():
+            for _, call, _, transfer in waiting.in_traced_step(step):
+                turns = len(self.outlines) * max(len(self.run.members[call.group]), 1)
+                if transfer:
+                    totals[call.operation, call.group, call.origin] += transfer / turns
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     @cached_property
     def outlines(self) -> dict[int, dict[int, Outline]]:

@@ -32,7 +32,7 @@ def load(
 ) -> Loaded:
     """The run or attempt whose id begins with `wanted`, or else the newest. Raises `InputError`."""
     listed = [sources] if isinstance(sources, str) else sources
-    if not any(map(_is_url, listed)) and (
+    if not any(map(is_url, listed)) and (
         found := other_tools.load(list(map(_existing, listed)), ", ".join(listed))
     ):
         if wanted or keeping.steps != EVERY_STEP:
@@ -56,7 +56,7 @@ class Reader:
         live: bool = False,
         keeping: Wanted = Wanted(),  # noqa: B008
     ) -> None:
-        urls = list(filter(_is_url, sources))
+        urls = list(filter(is_url, sources))
         self._jaegers = [Jaeger(url, dict(headers), lookback_s) for url in urls]
         self._paths = [_existing(each) for each in sources if each not in urls]
         self._name = ", ".join([*map(str, self._paths), *(each.url for each in self._jaegers)])
@@ -106,7 +106,7 @@ class Reader:
         return max(slowest, run.start) + set_back - _ARRIVES_WITHIN_NS
 
 
-def _is_url(source: str) -> bool:
+def is_url(source: str) -> bool:
     return source.lower().startswith(("http://", "https://"))
 
 

@@ -280,15 +280,16 @@ def test_work_outside_steps_goes_under_the_users_span_or_an_interval(record, lon
 
 
 def test_a_step_with_100_000_collectives_keeps_the_longest(record):
-    from torch_otel.model.records import Ended, Group, Issued, Request
+    from torch_otel.model.records import Group, Request
+    from torch_otel.model.sites import CallSite
 
     recording, group = record(), Group("0", "0", range(2), "gloo")
     thread = recording.threads.here().thread
     with torch_otel.step():
         for index in range(100_000):
-            call = Issued(Request("all_reduce", index), group, 0, recording.clock.now(), thread)
-            recording.recorder.add(call)
-            recording.recorder.add(Ended(call, call.time + (1 if index == 77 else 1e-7)))
+            site, now = CallSite(thread, Request("all_reduce", index), group), recording.clock.now()
+            recording.recorder.tape.write(site, now, 0.0, 0)
+            recording.recorder.tape.write(site, now + (1 if index == 77 else 1e-7), now, 0)
     telemetry = recording.finish()
     (lane,) = telemetry.steps()
     kept = telemetry.collectives()

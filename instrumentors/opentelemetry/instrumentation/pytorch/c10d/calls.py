@@ -121,7 +121,7 @@ class Tracker:
             origins.at_end_of_scope(lambda: communication.end_wait(wait))
         elif launch.future_is_a_wait and not launch.synchronous:
             self.waits.watch_futures()
-            if issued.request.origin == "ddp" and not self._probe.graphs.open:
+            if issued.site.request.origin == "ddp" and not self._probe.graphs.open:
                 self._buckets.launched(issued)
 
 

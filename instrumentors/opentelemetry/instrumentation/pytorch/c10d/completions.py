@@ -17,7 +17,7 @@ from typing import Any
 
 from torch._C import _collect_all  # torch 2.8 to 2.16; the public one builds types on each call
 
-from torch_otel.model.records import Issued
+from torch_otel.model.sites import Issued
 from torch_otel.probe import (
     Probe,
     guarded,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_otel.model.records import Began, Issued
+from torch_otel.model.sites import Began, Issued
 from torch_otel.probe import Probe, guarded
 
 _BACKENDS = ("ProcessGroupNCCL2", "ProcessGroupNCCLLazy")

@@ -10,7 +10,7 @@ import functools
 
 import torch
 
-from torch_otel.model.records import Began, Issued
+from torch_otel.model.sites import Began, Issued
 from torch_otel.probe import Probe, guarded
 
 _MOST_PASSES = 16

@@ -12,7 +12,7 @@ import torch
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from torch.compiler import is_dynamo_compiling
 
-from torch_otel.model.records import Began, Issued
+from torch_otel.model.sites import Began, Issued
 from torch_otel.probe import Call, Function, Probe, guarded
 
 _FOLLOWS = "_torch_otel_follows"

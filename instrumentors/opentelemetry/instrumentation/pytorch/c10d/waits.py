@@ -17,7 +17,7 @@ from opentelemetry.instrumentation.pytorch.c10d import kernels
 from opentelemetry.instrumentation.pytorch.c10d.kinds import Kind, kind_of
 from opentelemetry.instrumentation.pytorch.dynamo import unseen
 
-from torch_otel.model.records import Issued
+from torch_otel.model.sites import Issued
 from torch_otel.probe import Call, Function, Hook, Probe, guarded
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class Waits:
         launches = self._by_work[id(work)][1] if id(work) in self._by_work else []
         yield from self._wait(waiting, [launch.issued for launch in launches])
         for launch in launches if waiting.error is None else ():
-            issued, sequences, request = launch.issued, launch.sequences, launch.issued.request
+            issued, sequences, request = launch.issued, launch.sequences, launch.issued.site.request
             if request.name == "recv" and request.peer is None and not request.on_device:
                 peer = sequences.group.ranks[work._source_rank()]
                 self._probe.communication.received_from(issued, sequences, peer)

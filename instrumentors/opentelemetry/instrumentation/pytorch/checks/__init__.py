@@ -23,24 +23,24 @@ class Checks:
 
     def __init__(self, probe: Probe) -> None:
         self._probe, self.values = probe, Values(probe)
-        self._losses, self._inputs = Losses(probe, self.values), Inputs(probe, self.values)
+        self._losses, self.inputs = Losses(probe, self.values), Inputs(probe, self.values)
         self.replicas = Replicas(probe)
 
     @guarded
     def before_forward(self, arguments: object) -> None:
         if (step := self._probe.loop.step_number) is not None:
-            self._inputs.given_to_model(step, arguments)
+            self.inputs.given_to_model(step, arguments)
 
     @guarded
     def fetched(self, batch: object) -> None:
-        if not self._inputs.has_wrapper and (step := self._probe.loop.step_number) is not None:
-            self._inputs.add(step, batch)
+        if not self.inputs.has_wrapper and (step := self._probe.loop.step_number) is not None:
+            self.inputs.add(step, batch)
 
     @guarded
     def before_backward(self, loss: Any) -> None:
         if (step := self._probe.loop.step_number) is not None:
             self._losses.add(step, loss)
-            self._inputs.before_backward(step, loss)
+            self.inputs.before_backward(step, loss)
             self.replicas.before_backward(step)
 
 

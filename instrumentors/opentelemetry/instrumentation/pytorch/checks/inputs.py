@@ -39,6 +39,8 @@ class Inputs:
 
     def __init__(self, probe: Probe, reader: values.Values) -> None:
         self.has_wrapper = False
+        self.is_due = True
+        """Whether this step or the next has anything to read."""
         self._probe, self._reader = probe, reader
         self._step = self._passes = 0
         self._hash: Any = None
@@ -53,7 +55,7 @@ class Inputs:
 
     def add(self, step: int, inputs: object) -> None:
         self._finish_before(step)
-        if not step or (step > _FIRST_STEPS and step % _THEN_EVERY):
+        if not _is_sampled(step):
             return
         if step != self._step and (own := self._probe.process.identity).secret:
             self._step, self._passes = step, 0
@@ -68,7 +70,9 @@ class Inputs:
                 self._hash = None
 
     def before_backward(self, step: int, loss: Any) -> None:
-        self._finish_before(step)
+        self.is_due = step <= _FIRST_STEPS or (step + 1) % _THEN_EVERY <= 1
+        if self._hash:
+            self._finish_before(step)
         if self._hash and self._passes <= _MOST_PASSES:
             loss = values.plain(loss)
             region = None if loss is None else values.region_of(loss)
@@ -103,6 +107,10 @@ class Inputs:
         self._digests.append((step, inputs.hexdigest(), loss.hexdigest(), draws))
         del self._digests[_FIRST_STEPS:-_LATEST_KEPT]
         self._probe.process.observe("inputs", [{"digests": list(self._digests)}])
+
+
+def _is_sampled(step: int) -> bool:
+    return step > 0 and (step <= _FIRST_STEPS or step % _THEN_EVERY == 0)
 
 
 def _pieces(inputs: object) -> Iterator[bytes | Region]:

@@ -50,9 +50,13 @@ class Losses:
     def __init__(self, probe: Probe, reader: values.Values) -> None:
         self._probe, self._reader = probe, reader
         self._spells: dict[Site | None, _Spell] = {}
-        self._any_open = False
+        self._exports_values = probe.settings.checks == "values"
 
     def add(self, step: int, loss: Any) -> None:
+        if not self._reader.is_waiting and (raw := values.scalar_on_host(loss)):
+            if as_float := _AS_FLOAT.get(loss.dtype):
+                self._take(step, as_float, None, raw)
+            return
         loss = values.plain(loss)
         if loss is None or loss.numel() != 1 or loss.dtype not in _AS_FLOAT:
             return
@@ -69,9 +73,9 @@ class Losses:
         self, step: int, as_float: Callable[[bytes], tuple[float]], site: Site | None, raw: bytes
     ) -> None:
         if math.isfinite(value := as_float(raw)[0]):
-            if self._probe.settings.checks == "values":
+            if self._exports_values:
                 self._probe.measure(names.LOSS, value, {})
-            if self._any_open:
+            if self._spells and any(spell.lasted for spell in self._spells.values()):
                 self._close(step, site or self._site())
             return
         site = site or self._site()
@@ -83,7 +87,6 @@ class Losses:
             spell.began = spell.latest
         spell.latest, spell.since = step, step if spell.since is None else spell.since
         self._spells = {**dict(list(self._spells.items())[-_MOST_SITES:]), site: spell}
-        self._any_open = True
         if spell.lasted <= _TOLD_UNTIL:
             self._tell()
 
@@ -92,7 +95,6 @@ class Losses:
         over = [s for at, s in opened.items() if at == site or s.latest < step - _TOLD_UNTIL]
         for spell in over:
             spell.since = None
-        self._any_open = len(over) < len(opened)
         if over:
             self._tell()
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from opentelemetry.instrumentation.pytorch import modules
@@ -19,6 +19,7 @@ _TOLD_UNTIL, _MOST_LAPSES = 8, 256
 
 @dataclass
 class _Wrapper:
+    model: weakref.ref[Any]
     made_at: Place | None
     called_in: int = -2
     reduced_in: int = -2
@@ -37,56 +38,61 @@ class Replicas:
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self._wrappers: WeakKeyDictionary[Any, _Wrapper] = WeakKeyDictionary()
-        self._examined_in = -1
+        self._wrappers: dict[int, _Wrapper] = {}
+        """By the address of a model, for as long as it lives."""
+        self.examined_in = -1
+        """The step whose updates are of interest, if any is."""
         self._found: list[dict[str, Any]] = []
         """It outlasts the wrappers."""
 
     @guarded
-    def wrapped(self, model: Any) -> None:
+    def wrapped(self, model: Any, made_at: Place | None) -> None:
         # With these two, gradients are reduced by other means than the reducer.
         others = ("_use_python_reducer", "_delay_all_reduce_all_params")
         if model.process_group.size() > 1 and not any(stored.field(model, n) for n in others):
-            self._wrappers[model] = _Wrapper(self._probe.users_place())
+            self._wrappers[id(model)] = _Wrapper(weakref.ref(model), made_at)
+            weakref.finalize(model, self._wrappers.pop, id(model), None).atexit = False
 
-    @guarded
     def called(self, model: Any) -> None:
-        if wrapper := self._wrappers.get(model):
+        if wrapper := self._wrappers.get(id(model)):
             wrapper.called_in = self._probe.loop.step_number or 0
 
-    @guarded
     def will_reduce(self, reducer: object) -> None:
-        for model, wrapper in self._wrappers.items():
-            if stored.field(model, "reducer") is reducer:
+        for wrapper in tuple(self._wrappers.values()):
+            if stored.field(wrapper.model(), "reducer") is reducer:
                 wrapper.reduced_in = self._probe.loop.step_number or 0
                 if wrapper.found:  # as in local SGD
                     wrapper.found.clear()
                     self._tell()
 
     def before_backward(self, step: int) -> None:
-        for model, wrapper in self._wrappers.items():
+        for wrapper in tuple(self._wrappers.values()):
+            if wrapper.reduced_in >= step - 1:
+                continue
             is_due = step < _FIRST_STEPS or step % _THEN_EVERY == 0
             is_due = is_due or 0 < wrapper.found.get("updates", 0) < _TOLD_UNTIL
             if not is_due and 1 < step - wrapper.reduced_in < 4 and wrapper.lapses < _MOST_LAPSES:
                 is_due, wrapper.lapses = True, wrapper.lapses + 1
-            if is_due and wrapper.reduced_in < step - 1 and wrapper.examined_in != step:
-                wrapper.gradients = {id(p): _state_of(p) for p in _replicated(model)}
-                wrapper.examined_in = self._examined_in = step
+            if is_due and wrapper.examined_in != step:
+                wrapper.gradients = {id(p): _state_of(p) for p in _replicated(wrapper.model())}
+                wrapper.examined_in = self.examined_in = step
                 wrapper.backward_at = self._probe.users_place()
 
     @guarded
     def updated(self, addresses: Callable[[], frozenset[int]]) -> None:
         """An optimizer has updated the parameters at these addresses."""
-        if self._examined_in < 0 or (step := self._probe.loop.step_number) != self._examined_in:
+        if (step := self._probe.loop.step_number) != self.examined_in:
+            self.examined_in = self.examined_in if step is None else -1
             return
         with torch._C.DisableTorchFunction():
             self._examine(step, set(addresses()))
 
     def _examine(self, step: int, unreduced: set[int]) -> None:
-        for model, wrapper in self._wrappers.items():
+        alive = [(each.model(), each) for each in tuple(self._wrappers.values())]
+        for model, wrapper in alive:
             if wrapper.reduced_in >= step - 1:  # weights may be in two wrappers
                 unreduced.difference_update(map(id, _replicated(model)))
-        for model, wrapper in self._wrappers.items():
+        for model, wrapper in alive:
             changed = [
                 each
                 for each in (_replicated(model) if wrapper.examined_in == step else ())

@@ -54,6 +54,17 @@ def region_of(tensor: Any) -> Region | None:
     return Region(address, (last + 1) * tensor.element_size(), tensor.get_device())
 
 
+def scalar_on_host(tensor: Any) -> bytes | None:
+    """A quick way for the usual loss. None if it needs `plain` and `region_of`."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.dim():
+        return None
+    try:
+        address, size = tensor.data_ptr(), tensor.element_size()
+    except RuntimeError:  # it wraps another, or has no storage
+        return None
+    return ctypes.string_at(address, size) if address > tensor.storage_offset() * size else None
+
+
 class _Reading(NamedTuple):
     pieces: list[bytes | Region]
     """A region is in our pinned memory."""
@@ -69,6 +80,10 @@ class Values:
         self._waiting: deque[_Reading] = deque()
         self._used = 0
         """Bytes of pinned memory so far, which is used as a ring."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def read(self, pieces: Sequence[bytes | Region], then: Callable[[bytes], object]) -> bool:
         """False if they can't be read, and `then` will not be called."""

@@ -37,6 +37,9 @@ class Contents(NamedTuple):
 
 def contents(batch: Any, batch_size: int | None = None) -> Contents:
     """`batch_size` is how many samples the loader put into it, if that is known."""
+    first = batch[0] if type(batch) in (list, tuple) and batch else batch
+    if type(first) is torch.Tensor and not first.is_nested and (sizes := first.shape) and sizes[0]:
+        return Contents(sizes[0])  # the usual case, with less to look at
     count = _samples(batch, batch_size or 0)
     inputs = _by_name(next(iter(_parts(batch)), None) if stored.is_a(batch, list, tuple) else batch)
     if not (ids := shape(inputs.get("input_ids"))) or _is_ragged(inputs["input_ids"]):

@@ -105,7 +105,7 @@ def _fetch(
         if packed:
             loader.options[_PACKED] = True
         no_grad = not torch.is_grad_enabled()
-        if found and not no_grad and (checks := Checks.current):
+        if (checks := Checks.current) and checks.inputs.is_due and found and not no_grad:
             checks.fetched(call.result)
         loop.end_fetch(
             loader, start, call.error, samples, tokens, opening=opening, under_no_grad=no_grad

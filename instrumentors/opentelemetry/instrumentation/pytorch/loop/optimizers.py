@@ -48,16 +48,17 @@ def as_one_step(probe: Probe, call: Call, optimizer: object) -> Iterator[None]:
 
 
 def install(probe: Probe) -> None:
-    known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    known: set[int] = set()
 
     def track(optimizer: Any) -> None:
         if id(optimizer) not in known:
-            known[id(optimizer)] = optimizer
+            known.add(id(optimizer))
             probe.loop.optimizer_made(id(optimizer), _parameters(optimizer))
             weakref.finalize(optimizer, forget, id(optimizer)).atexit = False
 
     @guarded
     def forget(key: int) -> None:
+        known.discard(key)
         probe.loop.optimizer_gone(key)
 
     @guarded
@@ -68,7 +69,7 @@ def install(probe: Probe) -> None:
 
     @guarded
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if checks := Checks.current:
+        if (checks := Checks.current) and checks.replicas.examined_in >= 0:
             checks.replicas.updated(lambda: _parameters(optimizer))
         if not _local.in_wrapper:
             loop = probe.loop

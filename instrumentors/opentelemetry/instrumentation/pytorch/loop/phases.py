@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from opentelemetry.instrumentation.pytorch.dynamo import unseen
 from opentelemetry.instrumentation.pytorch.loop import flops
 
 from torch_otel.model import names
-from torch_otel.model.records import Began
+from torch_otel.model.sites import Began
 from torch_otel.probe import (
     Call,
     Function,
@@ -24,6 +25,7 @@ from torch_otel.probe import (
 
 _SCALING = ("MulBackward", "DivBackward", "ToCopyBackward")
 _MOST_SCALINGS = 4
+_NOTED_EVERY = 32
 _next_node = torch.autograd._get_sequence_nr  # private: torch 2.8 to 2.16
 
 
@@ -43,19 +45,20 @@ def has_built_no_graph() -> bool:
 
 def _was_computed_after_forward(loss: Any) -> bool:
     """A model that returns its loss leaves only scaling to do, and the time is then something else's."""
-    if _next_node() == _nodes.after_forward:
+    after_forward = _nodes.after_forward
+    if after_forward <= _nodes.after_backward or _next_node() == after_forward:
         return False
     node = torch.Tensor.grad_fn.__get__(loss)
     for _ in range(_MOST_SCALINGS):
-        if type(node).__name__.startswith(_SCALING):
-            node = node.next_functions[0][0]
-    return node is not None and bool(
-        node._sequence_nr() >= _nodes.after_forward > _nodes.after_backward
-    )
+        if not type(node).__name__.startswith(_SCALING):
+            break
+        node = node.next_functions[0][0]
+    return node is not None and bool(node._sequence_nr() >= after_forward)
 
 
 def install(probe: Probe) -> None:
     noted: tuple[int, int] | None = None
+    passes = itertools.count()
 
     @guarded
     def note_resources() -> None:
@@ -71,17 +74,18 @@ def install(probe: Probe) -> None:
         loop, phase = probe.loop, None
         # `autograd.grad` comes this way too, as part of a forward pass or a compilation.
         if call.keywords.get("accumulate_grad"):
-            losses = [each for each in call.args[0][:1] if stored.is_a(each, torch.Tensor)]
-            for index in map(torch.Tensor.get_device, losses):
-                if index >= 0:  # it is -1 for the CPU and for a meta tensor
-                    loop.trains_on_device(index)
-            after_loss = any(map(_was_computed_after_forward, losses))
-            if phase := loop.enter("backward", after_loss=after_loss):
+            given = call.args[0]
+            loss = given[0] if given and stored.is_a(given[0], torch.Tensor) else None
+            if loss is not None and (index := torch.Tensor.get_device(loss)) >= 0:
+                loop.trains_on_device(index)  # it is -1 for the CPU and for a meta tensor
+            after_loss = loss is not None and _was_computed_after_forward(loss)
+            phase = loop.enter("backward", after_loss=after_loss)
+            if phase and ((count := next(passes)) < _NOTED_EVERY or not count % _NOTED_EVERY):
                 note_resources()
             # Outside a phase it may be a pipeline that is inferring shapes, from uninitialized inputs.
             is_training = phase or (loop.in_phase and torch._C._current_graph_task_id() < 0)
-            if losses and is_training and (checks := Checks.current):
-                checks.before_backward(losses[0])
+            if loss is not None and is_training and (checks := Checks.current):
+                checks.before_backward(loss)
         entered = loop.enter_autograd()
         try:
             yield
@@ -132,7 +136,7 @@ class ForwardPasses:
     def begin(self, root: object, inputs: object) -> None:
         loop = self._probe.loop
         training = torch.is_grad_enabled() and modules.is_training(root) is not False
-        if training and (checks := Checks.current):
+        if training and (checks := Checks.current) and checks.inputs.is_due:
             checks.before_forward(inputs)
         if (training or loop.in_declared_step) and (phase := loop.enter("forward")):
             self._local.running = id(root), phase

@@ -12,7 +12,8 @@ import torch
 from opentelemetry.instrumentation.pytorch import modules, roles
 
 from torch_otel.model import names
-from torch_otel.model.records import Attributes, Began
+from torch_otel.model.records import Attributes
+from torch_otel.model.sites import Began
 from torch_otel.probe import Call, Probe, stored
 
 

@@ -20,7 +20,7 @@ from opentelemetry.instrumentation.pytorch import graphs, modules
 
 from torch_otel.model import settings
 from torch_otel.model.profile_request import PROFILED, Request
-from torch_otel.probe import Call, Probe, guarded
+from torch_otel.probe import Call, Probe, guarded, stored
 
 _EXIT_WAIT_S = 3.0
 _MOST_REMEMBERED = 16
@@ -200,8 +200,9 @@ class _ModuleNames:
         from torch_otel.model.profile_trace import MODULE
 
         if id(module) not in self._names:
+            is_wrapper = stored.is_a(module, torch.nn.parallel.DistributedDataParallel)
             for path, each in modules.named_modules(module):
-                name = path.removeprefix("module").lstrip(".") if _is_wrapper(module) else path
+                name = path.removeprefix("module").lstrip(".") if is_wrapper else path
                 self._names.setdefault(id(each), name or type(each).__name__)
         # Unlike `record_function`, it runs no operator that a mode of the job's would see.
         mark = torch._C._profiler._RecordFunctionFast(MODULE + self._names[id(module)])
@@ -211,10 +212,6 @@ class _ModuleNames:
 
 def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
-
-
-def _is_wrapper(module: object) -> bool:
-    return issubclass(type(module), torch.nn.parallel.DistributedDataParallel)
 
 
 def _has_compiled() -> bool:

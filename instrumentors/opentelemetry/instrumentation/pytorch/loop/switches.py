@@ -28,6 +28,14 @@ def install(probe: Probe) -> None:
     """In this step, as by a `with` block that has ended before the step does."""
 
     def look(next_step: int) -> None:
+        if not (
+            entered
+            or were_on
+            or next_step <= 1
+            or torch.is_anomaly_enabled()
+            or torch.autograd._profiler_enabled()
+        ):
+            return
         on = [name for name, is_on in _SWITCHED_ANY_TIME.items() if name in entered or is_on()]
         entered.clear()
         if on == were_on and next_step > 1:

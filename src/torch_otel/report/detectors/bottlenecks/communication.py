@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from statistics import fmean, median_low
-
 import numpy as np
 
 from torch_otel.model import names
@@ -17,9 +14,8 @@ from torch_otel.report.detectors.bottleneck import (
     is_worth_fixing,
     line_of,
 )
-from torch_otel.report.detectors.bottlenecks import redundant_sync
-from torch_otel.report.facts import Analysis, places
-from torch_otel.report.facts.steps import waiting
+from torch_otel.report.detectors.bottlenecks import buffer_broadcast, redundant_sync
+from torch_otel.report.facts import Analysis
 from torch_otel.report.facts.steps.savings import Saving
 
 _BY_ROLE = {
@@ -50,15 +46,18 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
         return []
     seconds = float(table.weights @ transfer)
     exposed = seconds / (whole.seconds or 1.0)
-    needless = *redundant_sync.find(analysis, stragglers), *find_buffers(analysis, stragglers)
-    share = exposed - sum(each.share or 0 for each in needless)
+    share = exposed - sum(each.share or 0 for each in redundant_sync.find(analysis, stragglers))
+    kinds = list(analysis.exposed_by_kind.items())
+    if buffer_broadcast.find(analysis, stragglers):  # whose price also takes in packing them
+        share -= (
+            buffer_broadcast.exposed(analysis) / analysis.outlined_period * analysis.steady_share
+        )
+        kinds = [each for each in kinds if each[0][::2] != buffer_broadcast.KIND]
     longest = np.fmin(arrays.least(table.peak("waiting")), table.weights * transfer)
     saving = Saving(table, transfer, np.fmax(longest, transfer), share, table.ranks)
     if share < thresholds.EXPOSED_SHARE or not is_worth_fixing(saving):
         return []
-    kinds, place = _by_kind(analysis), line_of(analysis, saving, ["waiting"])
-    if any(each.cause == "buffer_broadcast" for each in needless):
-        kinds = [each for each in kinds if each[0][::2] != ("broadcast", "ddp")]
+    place = line_of(analysis, saving, ["waiting"])
     evidence = [
         f"{words.seconds(waited)} a step is for {operation} from {origin} on {analysis.layout.name(group)}."
         for (operation, group, origin), waited in kinds[: words.SEVERAL]
@@ -75,58 +74,6 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
             place,
         )
     ]
-
-
-def find_buffers(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
-    """DDP sends rank 0's buffers to the others before each forward pass."""
-    seconds = sum(
-        s for (name, _, by), s in _by_kind(analysis) if (name, by) == ("broadcast", "ddp")
-    )
-    steps = list(analysis.outlines.values())
-    sizes = [
-        sum(
-            c.size
-            for c, *_ in step[min(step)].calls
-            if (c.operation, c.origin) == ("broadcast", "ddp")
-        )
-        for step in steps
-    ]
-    if len(steps) < thresholds.LEAST_STEPS or not (size := median_low(sizes)):
-        return []
-    period = fmean(fmean(analysis.table.at(n, "period").values()) for n in analysis.outlines)
-    timed = [entry for rank in analysis.run.ranks.values() for entry in rank.entries("buffers")]
-    if (
-        timed and not (analysis.table["on_device"] > 0).any()
-    ):  # the least is without waiting for a peer
-        seconds = max(seconds, min(entry["seconds"] for entry in timed))
-    share = min(seconds / period, 1.0) * analysis.steady_share
-    if share < thresholds.BOTTLENECK_SHARE or seconds < thresholds.LATE_S / 2:
-        return []
-    place = places.named_in(timed[0]) if timed else None
-    return [
-        Bottleneck(
-            "buffer_broadcast",
-            share,
-            sorted(analysis.run.ranks),
-            f"DDP broadcasts {words.size(size)} of buffers before each step's forward pass. "
-            f"broadcast_buffers=False{at(place)} would win back about {share:.0%}.",
-            [f"Even the last rank to arrive spends {words.seconds(seconds)} a step on that."],
-            "Give DistributedDataParallel broadcast_buffers=False. Constant buffers lose nothing by it. "
-            "BatchNorm's running statistics then stay each rank's own, so evaluate with rank 0's.",
-            place,
-        )
-    ]
-
-
-def _by_kind(analysis: Analysis) -> list[tuple[tuple[str, str, str], float]]:
-    """By operation, group and origin: a member's exposed transfer in a step, the longest first."""
-    totals: dict[tuple[str, str, str], float] = defaultdict(float)
-    for step in analysis.outlines.values():
-        for _, call, _, transfer in waiting.in_traced_step(step):
-            turns = len(analysis.outlines) * max(len(analysis.run.members[call.group]), 1)
-            if transfer:
-                totals[call.operation, call.group, call.origin] += transfer / turns
-    return sorted(totals.items(), key=lambda item: -item[1])
 
 
 def _advice(analysis: Analysis, group: str, origin: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from statistics import fmean
 from typing import NamedTuple
 
 from torch_otel.model.outline import Outline
@@ -37,9 +36,8 @@ def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     found = [min(filter(None, step), key=lambda each: each.needless) for step in steps if all(step)]
     if len(found) < max(len(steps) / 2, 1) or analysis.layout.stages:
         return []
-    period = fmean(fmean(analysis.table.at(n, "period").values()) for n in analysis.outlines)
     needless, (times, origin, size, _) = sum(each.needless for each in found) / len(steps), found[0]
-    share = needless / period * analysis.steady_share
+    share = needless / analysis.outlined_period * analysis.steady_share
     if share < thresholds.BOTTLENECK_SHARE:
         return []
     ranks = sorted(analysis.run.ranks)

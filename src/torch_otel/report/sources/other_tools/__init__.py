@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from torch_otel.model.ranks import MOST_RANKS
 from torch_otel.report.collected.run import Run
 from torch_otel.report.errors import MALFORMED, InputError
 from torch_otel.report.sources import listing
@@ -96,7 +97,7 @@ def _read_dumps(paths: list[Path], notes: list[str]) -> dict[int, dumps.Dump]:
         with _skipping(path, notes), _opened(path) as file:
             dump, rank = dumps.read(file, path.stat().st_mtime), _rank_in(path, r"rank\D?(\d+)")
             rank = _rank_in(path, r"\d+") if rank is None else rank
-            if rank is None or rank >= dumps.MOST_RANKS:
+            if rank is None or rank >= MOST_RANKS:
                 raise ValueError("only a dump's name says whose it is, so end that with its rank")
             if found.setdefault(rank, dump) is not dump:
                 raise ValueError(f"there is a newer dump of rank {rank}")

@@ -12,9 +12,8 @@ from typing import Annotated, Any, BinaryIO, NamedTuple, NoReturn
 
 import msgspec
 
-from torch_otel.model import ranks
+from torch_otel.model.ranks import MOST_RANKS
 
-MOST_RANKS = ranks.MOST_RANKS
 _MOST_BYTES = 256 * 2**20
 _TRANSFER = re.compile(r"(send|recv)(?: \d+(?:->|<-)(\d{1,7}))?")
 _SAME_ON_ALL = ("all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")

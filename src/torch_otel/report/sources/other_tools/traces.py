@@ -16,6 +16,7 @@ import numpy as np
 
 from torch_otel.model import names, profile_trace, step_table
 from torch_otel.model.profile_trace import ANNOTATION, OPERATOR, Events, Trace
+from torch_otel.report import arrays
 from torch_otel.report.arrays import Array
 from torch_otel.report.collected import intake
 from torch_otel.report.collected.otlp import Span
@@ -109,10 +110,8 @@ def _host_spans(trace: Trace, wanted: Callable[[str, str], object]) -> Spans:
 
 
 def _union(starts: Array, ends: Array) -> Spans:
-    order = starts.argsort()
-    starts, reach = starts[order], np.maximum.accumulate(ends[order])
-    is_first = np.r_[True, starts[1:] > reach[:-1]][: len(starts)]
-    return starts[is_first], reach[np.roll(is_first, -1)]
+    joined = arrays.runs(starts, ends, apart=0)
+    return joined[:, 0], joined[:, 1]
 
 
 def _bounds(trace: Trace) -> Array:
