@@ -169,6 +169,22 @@ def host_waits_for_an_event():
     reduce_aside_then(lambda stream: stream.record_event().synchronize())
 
 
+@scenario(paced_by_host=True)
+def host_waits_in_place_of_the_work():
+    late(lambda: (dist.all_reduce(ones(), async_op=True), torch.cuda.synchronize()))
+
+
+@scenario()
+def wait_that_is_not_seen():
+    def reduce_aside(stream=torch.cuda.Stream()):  # noqa: B008
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            dist.all_reduce(ones())
+        torch.accelerator.current_stream().wait_stream(stream)
+
+    late(reduce_aside)
+
+
 @scenario()
 def in_backward_after_autograd_grad():
     """Autograd's thread first communicates in a pass that is no phase of a step."""

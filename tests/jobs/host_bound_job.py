@@ -2,6 +2,7 @@
 
 In `many_kernels` Python takes longer than the kernels that it issues. In `many_kernels:fixed` it
 takes no time, and in `reads_back` it only waits for the GPU in the middle of a step.
+In `copies_back` it does so in every pass, with a copy.
 """
 
 import sys
@@ -20,7 +21,9 @@ KERNEL_S, PYTHON_S, STEPS = 0.001, 0.02, 60
 def issue_kernels(case):
     if case == "many_kernels":
         time.sleep(PYTHON_S)
-    compute(PYTHON_S if case == "reads_back" else KERNEL_S)
+    compute(PYTHON_S if case.endswith("_back") else KERNEL_S)
+    if case == "copies_back":
+        torch.ones(1, device="cuda").cpu()
 
 
 class Layer(torch.autograd.Function):

@@ -51,6 +51,17 @@ def from_group(rank):
     dist.barrier()
 
 
+def described(rank):
+    """As Megatron makes its groups."""
+    for description, size in {
+        "TENSOR_MODEL_PARALLEL_GROUP": 2,
+        "CONTEXT_PARALLEL_GROUP": 1,
+    }.items():
+        dist.new_subgroups(size, group_desc=description)
+    train(net())
+    dist.barrier()
+
+
 def misleading_names(rank):
     mesh = mesh_of("tp", "pp")
     return train(fully_shard(split(net(), mesh["pp"]), mesh=mesh["tp"]))
@@ -84,4 +95,6 @@ def late(rank):
 
 
 COMPARED = [misleading_names, hsdp, fsdp1]
-scenarios.run_all([names_only, from_group, *COMPARED, experts, two_uses, late], also_bare=COMPARED)
+scenarios.run_all(
+    [names_only, from_group, described, *COMPARED, experts, two_uses, late], also_bare=COMPARED
+)

@@ -417,7 +417,7 @@ add("gpu_without_nvml", on_a_gpu, "ddp", "nccl", "--fault", "slow", SIMULATED_GP
 
 @case
 def gpu_host_bound(job):
-    words = "host_bound_job.py", "many_kernels", "reads_back"
+    words = "host_bound_job.py", "many_kernels", "reads_back", "copies_back"
     job.ranks(*words, ranks=1, launcher=False, **gpu.for_ranks(1)).wait()
 
 

@@ -44,6 +44,7 @@ class Recorder:
         self.crash_notes: Attributes = {}
         """What helps to explain an out-of-memory error."""
         self.after_step: list[Callable[[int], object]] = []
+        self.after_step_on_device: Callable[[int], object] = lambda steps: None
         self.on_wake: Callable[[], object] = lambda: None
         self.on_run_known: Callable[[], object] = lambda: None
         self.would_trace: Callable[[int], trace.SpanContext | None] = lambda number: None

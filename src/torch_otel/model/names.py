@@ -44,6 +44,8 @@ PAUSES = ("waiting", *INTERRUPTIONS, "paused")
 """The rest of a step and its gap, which is not own time."""
 ACTIVITIES = ("compute", "data", "communication", *INTERRUPTIONS, "gc", "other", "paused")
 """What a rank's time from its first step to its last divides into. All waiting is communication."""
+COPYING_BACK = "copying_back"
+"""What a stack sample is of, if its line calls `cpu()` or `tolist()`."""
 LOADING = ("reading", "transforming", "collating", "handing_over")
 """What the making of a batch divides into."""
 OBSERVED = ("losses", "replicas", "inputs", "switches", "reads", "buffers", "skipped", "profile")
@@ -141,7 +143,7 @@ RUN_INTERRUPTIONS = "pytorch.run.interruptions"
 first step: `name`, `api`, `background`, `calls`, `seconds`, `place` and the last failed `guard`."""
 RUN_PLACES = "pytorch.run.places"
 """A JSON text for each of the 12 costliest lines inside compute, 12 outside it, and the costliest of
-`startup`, `recording_stacks` and each part of loading: `activity`, `share` of the rank's time, `file`,
+`startup`, `recording_stacks`, `copying_back` and each part of loading: `activity`, `share` of the rank's time, `file`,
 `line`, `function` and `code`. Only when the samples cover a tenth more time, and at the exit."""
 RUN_OBSERVED = "pytorch.run.observed."
 """JSON texts with what the checks and profiles saw, by kind: `losses`, `replicas`, `inputs`, `switches`,
@@ -169,7 +171,7 @@ RUN_FLOPS_PEAK = "pytorch.run.flops.peak"
 RUN_UNMEASURED = "pytorch.run.unmeasured."
 """How many steps so far were unmeasured."""
 RUN_UNSEEN_COMMUNICATION = "pytorch.run.unseen_communication"
-"""A library that the rank has set up, and that communicates outside c10d."""
+"""A library that the rank has set up and that communicates outside c10d, or a way of waiting that we can't see."""
 RUN_OVERHEAD = "pytorch.run.overhead"
 """The CPU that we have used, over the steps so far."""
 RUN_SHADOWED = "pytorch.run.shadowed_steps"

@@ -174,6 +174,8 @@ class LoaderWorkers(News, frozen=True):
     """A loader has started these processes."""
 
     pids: Sequence[int]
+    trains: bool = False
+    """Said again with this, once a step has trained on their batches."""
 
 
 class Prefetched(News, frozen=True):

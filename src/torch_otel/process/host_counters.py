@@ -44,8 +44,9 @@ class HostCounters:
         return round(min((after - before) / (ended - began), 1.0), 2)
 
     def read_loaders(self, now: float) -> dict[int, loader_workers.Work]:
-        """By worker. The busiest loader is the one that feeds training."""
-        pools = [loader_workers.work_of(pids) for pids in self._state.loader_workers]
+        """By worker. Where we can't tell which loader feeds training, we take the busiest."""
+        loaders = self._state.training_workers or self._state.loader_workers
+        pools = [loader_workers.work_of(pids) for pids in loaders]
         busy = [{pid: work.seconds for pid, work in pool.items()} for pool in pools]
         self._loading.read(now, [*busy, self._state.prefetching])
         return {pid: work for pool in pools for pid, work in pool.items()}

@@ -64,6 +64,8 @@ class RankState:
         self.trail, self.observations = Trail(), Observations(with_code=with_code)
         self.loader_workers: deque[Sequence[int]] = deque(maxlen=_MOST_LOADERS)
         """The process ids of each of the latest loaders."""
+        self.training_workers: deque[Sequence[int]] = deque(maxlen=_MOST_LOADERS)
+        """The same for those that are known to feed training."""
         self.prefetching: dict[int, float] = {}
         """By thread, the seconds that it has spent making batches."""
         self.segments: deque[int] = deque(maxlen=_MOST_SEGMENTS)
@@ -111,7 +113,7 @@ class RankState:
             records.GroupGone: lambda record: self.calls.groups.pop(record.name, None),
             records.Collected: self._collected,
             records.Sign: lambda record: self.trail.saw_sign(record.of),
-            records.LoaderWorkers: lambda record: self.loader_workers.append(record.pids),
+            records.LoaderWorkers: self._workers_started,
             records.Prefetched: self._prefetched,
             records.SegmentBegan: lambda record: self.segments.append(record.number),
             records.Alive: lambda record: self.note_progress(record.thread, record.time),
@@ -281,6 +283,9 @@ class RankState:
             (start, end), (later, last) = self.collections.popleft(), self.collections.popleft()
             self.collections.appendleft((later - (end - start), last))
         self.collections.append((record.start, record.end))
+
+    def _workers_started(self, record: records.LoaderWorkers) -> None:
+        (self.training_workers if record.trains else self.loader_workers).append(record.pids)
 
     def _prefetched(self, record: records.Prefetched) -> None:
         if len(self.prefetching) >= _MOST_THREADS:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import cases, gpu
-from tests.support.launching import Job
+from tests.support.launching import Job, report
 
 FORWARD, BACKWARD, LATE, STEPS, STRETCH = 0.02, 0.03, 0.04, 6, 3
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
@@ -19,6 +19,7 @@ WAITS = ["synchronous", "work_wait", "wait_tensor", "transfer", "batch", "coales
 WAITS += ["side_stream", "work_wait_on_a_side_stream", "own_compute_stream", "ddp_buffers"]
 WAITS += ["host_waits_for_the_device", "host_waits_for_a_stream", "host_waits_for_an_event"]
 WAITS += ["in_backward_after_autograd_grad", "optimizer_on_its_own_stream"]
+WAITS += ["host_waits_in_place_of_the_work"]
 
 
 def launch(folder, *words, **settings):
@@ -80,6 +81,22 @@ def test_each_kind_of_wait_is_measured_on_the_compute_stream(scenarios, timed, n
 @pytest.mark.parametrize("name", WAITS)
 def test_the_dispatcher_tap_measures_them_too(dispatched, timed, name):
     assert_rank_0_waits(dispatched, name)
+
+
+def test_a_wait_that_we_cant_see_gets_no_all_clear_and_the_others_raise_no_doubt(scenarios):
+    def doubts(name):
+        return (
+            "pytorch.run.unseen_communication"
+            in scenarios.read(name).named("rank.exit")[0].attributes
+        )
+
+    assert [name for name in [*WAITS, "overlapped", "wait_that_is_not_seen"] if doubts(name)] == [
+        "wait_that_is_not_seen"
+    ]
+    assert (
+        "a straggler can't be ruled out"
+        in report(scenarios.out / "wait_that_is_not_seen")["verdict"]
+    )
 
 
 @gpu.only_simulated

@@ -24,6 +24,7 @@ EXPECTED = {
         ("0-3", "data", "mesh"),
     },
     "from_group": {("0,1", "context", "mesh"), ("0-3", None, None)},
+    "described": {("0,1", "tensor", "group_desc"), ("0-3", None, None)},
     "misleading_names": {("0,2", "sharded_data", "fsdp"), ("0,1", "tensor", "parallelize_module")},
     "hsdp": {("0,2", "data", "fsdp"), ("0,1", "sharded_data", "fsdp")},
     "fsdp1": {("0-3", "sharded_data", "fsdp")},
@@ -61,7 +62,9 @@ def test_fsdp1_has_an_origin_its_modules_names_and_a_forward_phase(scenarios):
     assert phases[0].end < phases[1].start < phases[1].end < phases[2].start  # not inferred
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("misleading_names", [0, 2]), ("hsdp", [0, 1, 2, 3])])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("misleading_names", [0, 2]), ("described", [0, 2]), ("hsdp", [0, 1, 2, 3])]
+)
 def test_ranks_that_share_a_batch_count_it_once_for_the_job(scenarios, name, ranks):
     telemetry = scenarios.read(name)
     counted = {p.attributes["pytorch.rank"]: p.value for p in telemetry.metric("pytorch.job.items")}
@@ -85,11 +88,17 @@ def test_a_ranks_exit_totals_its_calls_by_the_groups_name_on_spans(scenarios):
     [
         ("data", "dp DP dp_replicate replicate data_parallel dp_replicate_dp_shard"),
         ("sharded_data", "fsdp dp_shard shard data_parallel_shard"),
-        ("tensor", "tp tensor_parallel TensorParallel tensor-model-parallel"),
+        (
+            "tensor",
+            "tp tensor_parallel TensorParallel tensor-model-parallel TENSOR_MODEL_PARALLEL_GROUP",
+        ),
         ("pipeline", "pp pipe pipeline_parallel"),
         ("expert", "ep expert_parallel"),
         ("context", "cp context_parallel"),
-        (None, "x model world dp_cp dp_tp dp_shard_cp parallel"),
+        (
+            None,
+            "x model world dp_cp dp_tp dp_shard_cp parallel MODEL_PARALLEL_GROUP DATA_PARALLEL_GROUP_WITH_CP",
+        ),
     ],
 )
 def test_a_dimensions_name_gives_its_role(role, names):

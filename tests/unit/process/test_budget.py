@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.rig import Rig
+from torch_otel.capture.system import loader_workers
 from torch_otel.model import names, peaks, records
 from torch_otel.process.steps.stack_samples import Sample
 
@@ -162,3 +163,15 @@ def test_given_flops_are_divided_among_the_ranks_that_share_a_batch():
 )
 def test_a_peak_is_found_by_whole_words_of_the_devices_name(name, tera):
     assert peaks.of(name) == (tera and tera * 1e12)
+
+
+def test_only_the_workers_of_a_loader_that_feeds_training_are_counted(monkeypatch):
+    rig, read = Rig().make("main"), set()
+    monkeypatch.setattr(loader_workers, "work_of", lambda pids: read.update(pids) or {})
+    training, evaluation = rig.loop.new_loader_pass(), rig.loop.new_loader_pass()
+    rig.loop.loader_started_workers(training, [1, 2])
+    rig.fetch(training).train()
+    rig.loop.loader_started_workers(evaluation, [3])
+    rig.fetch(evaluation, under_no_grad=True).fetch(evaluation, error=StopIteration())
+    rig.fetch(training).train().turn(3).turn(1)
+    assert read == {1, 2}

@@ -59,12 +59,13 @@ def test_without_nvml_it_is_named_all_the_same(run_of):
 
 def test_a_slow_host_is_named_and_one_that_waits_for_the_gpu_is_not(run_of):
     folder = run_of("gpu_host_bound").out
-    bound, waiting = (
-        report(folder / case)["bottlenecks"] for case in ("many_kernels", "reads_back")
+    bound, waiting, copying = (
+        report(folder / case)["bottlenecks"]
+        for case in ("many_kernels", "reads_back", "copies_back")
     )
     assert bound[0]["cause"] == "host_bound"
     assert bound[0]["where"]["function"] == "issue_kernels"
-    assert "host_bound" not in [each["cause"] for each in waiting]
+    assert "host_bound" not in [each["cause"] for each in waiting + copying]
 
 
 @pytest.fixture

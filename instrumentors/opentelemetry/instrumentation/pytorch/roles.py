@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-MESH = "mesh"
-"""The source of a role that is only read from a dimension's name."""
+MESH, DESCRIPTION = _NAMES = "mesh", "group_desc"
+"""The sources of a role that is only read from a name: a dimension's, or the group's own."""
 
 _SPELLINGS = {
     "data": "dp|ddp|data|batch|(dp|data)?(replicate|replica|replicas|replicated)",
@@ -36,7 +36,7 @@ def declare(process_group: Any, role: str, source: str) -> None:
 
 def of_dimension(name: str) -> str | None:
     """A flattened dimension, such as `dp_cp`, has a role only if all its parts split the data."""
-    word = re.sub(r"[\W_]|parallel(ism)?", "", name.lower())
+    word = re.sub(r"[\W_]|parallel(ism)?|group", "", name.lower())
     if len(word) > _LONGEST_NAME:
         return None
     for role, pattern in _SPELLINGS.items():
@@ -50,7 +50,7 @@ def settle(claims: Mapping[tuple[str, str], object]) -> tuple[str | None, str | 
 
     Use outranks a name. Where equals disagree, either role would mislead, so there is none.
     """
-    strongest = [claim for claim in claims if claim[1] != MESH] or list(claims)
+    strongest = [claim for claim in claims if claim[1] not in _NAMES] or list(claims)
     if {role for role, _ in strongest} == _DATA_ROLES:
         strongest = [claim for claim in strongest if claim[0] == "sharded_data"]
     return strongest[0] if len({role for role, _ in strongest}) == 1 else (None, None)

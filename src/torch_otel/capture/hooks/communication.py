@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from torch_otel.capture.hooks.captured import Graph
 from torch_otel.capture.hooks.sequences import Sequences
+from torch_otel.capture.hooks.unawaited import BACKENDS_STREAM, Unawaited
 from torch_otel.capture.recorder import Recorder, users_span
 from torch_otel.capture.steps.machine import DECLARED, StepMachine
 from torch_otel.capture.steps.threads import Threads
 from torch_otel.capture.system import places
 from torch_otel.model import names
-from torch_otel.model.records import Failure, Group, GroupGone, Request, RoleChanged
+from torch_otel.model.records import Failure, Group, GroupGone, Request, RoleChanged, RunNotes
 from torch_otel.model.sites import (
     Began,
     CallSite,
@@ -25,7 +25,7 @@ from torch_otel.model.sites import (
     WorkSite,
 )
 
-_MOST_UNAWAITED = 64
+_UNSEEN = "futures, or another way to wait for its collectives"
 _COMPLETED_AT = attrgetter("completed_at")
 _CAPTURED = -1
 """The number of a call, and the time of a wait, that only goes into a graph."""
@@ -42,9 +42,9 @@ class Communication:
         self._recorder, self._device, self._add = recorder, recorder.device, recorder.add
         self._now, self._write = recorder.clock.now, recorder.tape.write
         self._local = threads.local
+        recorder.after_step_on_device = self._look_for_unseen_waits
         self._here, self._numbering = threads.here, threads.numbering
-        self._carried: dict[int, dict[int, Issued]] = defaultdict(dict)
-        """By side stream and address: the calls that it is held up by, and that compute hasn't waited for."""
+        self.unawaited = Unawaited()
         self._side_starts: dict[int, int] = {}
         """The side stream of each call that was marked there and isn't launched yet."""
         self.being_captured: Callable[[], Graph | None] = lambda: None
@@ -82,9 +82,10 @@ class Communication:
                 steps.receives()
         else:
             sequence = sequences.collectives = sequences.collectives + 1
-        if sequences.is_shared and steps.open.start is not None:
+        if (in_step := steps.open.start is not None) and sequences.is_shared:
             steps.open.communicated = True
-        parent = None if steps.state is DECLARED else users_span()
+        in_step = steps.state is DECLARED or (in_step and self._numbering.thread is steps.thread)
+        parent = None if in_step else users_span()
         if request.on_device and steps.drives:
             if device is not None and device != self._device.index:
                 self._device.use(device)
@@ -111,7 +112,7 @@ class Communication:
         if holds_compute:
             graph.mark()
         elif blocking and stream is not None:
-            self._carry(stream, [issued])
+            self.unawaited.add(stream, [issued])
         else:
             graph.unawaited[id(issued)] = issued
         return issued
@@ -182,8 +183,10 @@ class Communication:
             stream = self._device.current_stream()
             on_host = bool(calls) and not calls[0].site.request.on_device
             if stream is not None and stream != self._device.compute_stream and not on_host:
-                self._carry(stream, calls)  # compute goes on, until it waits for that stream
+                self.unawaited.add(stream, calls)  # compute goes on, until it waits for that stream
                 return None
+            if not on_host:  # one that we can't name may be for any of them
+                self.unawaited.take(calls or self.unawaited.on(BACKENDS_STREAM))
         return steps.phases.begin_other("wait", "wait", steps.mark(), calls)
 
     def end_wait(self, wait: Began | None, error: BaseException | None = None) -> None:
@@ -204,18 +207,9 @@ class Communication:
         now = self._now()
         self._here().phases.note("unmeasured", "unmarked_wait", now, now)
 
-    # FSDP and others communicate on side streams, and later make compute wait for those streams.
-
-    @property
-    def has_side_calls(self) -> bool:
-        return bool(self._carried)
-
-    def carried_by(self, stream: int | None) -> tuple[Issued, ...]:
-        """The calls that an event recorded on this stream now would follow. None is every stream."""
-        if stream is None:
-            each = tuple(self._carried.values())
-            return tuple({key: c for calls in each for key, c in calls.copy().items()}.values())
-        return tuple(self._carried[stream].values())
+    def _look_for_unseen_waits(self, steps: int) -> None:
+        if self.unawaited.by_stream and self.unawaited.keep_being_left(self._now(), steps):
+            self._add(RunNotes({names.RUN_UNSEEN_COMMUNICATION: _UNSEEN}))
 
     def begin_stream_wait(self, stream: int | None, calls: Sequence[Issued]) -> Began | None:
         """`stream` is about to wait for these calls. None is the host, which holds up compute too."""
@@ -225,9 +219,9 @@ class Communication:
         if not steps.drives:
             return None
         if stream is not None and stream != self._device.compute_stream:
-            self._carry(stream, calls)
+            self.unawaited.add(stream, calls)
             return None
-        if not (calls := self._take_carried(calls)):
+        if not (calls := self.unawaited.take(calls)):
             return None  # compute has waited for them before
         return steps.phases.begin_other("wait", "wait", steps.mark(), calls)
 
@@ -236,8 +230,8 @@ class Communication:
             return None
         fresh = [call for call in calls if graph.unawaited.pop(id(call), None) is not None]
         if stream != graph.stream:
-            self._carry(stream, calls)
-        elif self._take_carried(calls) or fresh:
+            self.unawaited.add(stream, calls)
+        elif self.unawaited.take(calls) or fresh:
             graph.mark()
             return Began(WorkSite(self._here().thread, "wait", "wait"), _CAPTURED)
         return None
@@ -273,22 +267,9 @@ class Communication:
         self._write(site, time, 0.0, sequence)
         issued = Issued(site, time, sequence)
         if side_stream is not None:
-            self._carry(side_stream, [issued])
+            self.unawaited.add(side_stream, [issued])
             if timing == "device":
                 self._side_starts[id(issued)] = side_stream
+        elif not blocking and request.origin == "other":
+            self.unawaited.add(BACKENDS_STREAM, [issued])
         return issued
-
-    def _carry(self, stream: int, calls: Sequence[Issued]) -> None:
-        carried = self._carried[stream]
-        for call in calls:
-            carried[id(call)] = call
-        while len(carried) > _MOST_UNAWAITED:
-            carried.pop(next(iter(carried.copy())), None)
-
-    def _take_carried(self, calls: Sequence[Issued]) -> tuple[Issued, ...]:
-        found = {}
-        for carried in tuple(self._carried.values()):
-            for call in calls if carried else ():
-                if carried.pop(id(call), None) is not None:
-                    found[id(call)] = call
-        return tuple(found.values())

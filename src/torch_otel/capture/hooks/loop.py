@@ -85,7 +85,8 @@ class Loop:
             size = None if opening or error is not None else Size(samples, tokens)
             steps.fetched(fetch, size, under_no_grad=under_no_grad)
 
-    def loader_started_workers(self, pids: list[int]) -> None:
+    def loader_started_workers(self, loader: LoaderPass, pids: list[int]) -> None:
+        loader.workers = pids
         self._recorder.add(LoaderWorkers(pids))
 
     def begin_handover(self) -> float | None:

@@ -7,6 +7,7 @@ for each pass over a loader, and a backward pass takes one from the pass that su
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -34,6 +35,7 @@ class LoaderPass:
     """Those that were fetched and not yet trained on."""
     options: Attributes = field(default_factory=dict)
     """Such as its number of workers."""
+    workers: Sequence[int] = ()
     fetched: int = 0
     """Batches that the fetching thread took since its last step."""
     given: int = 0

@@ -34,6 +34,7 @@ from torch_otel.model.records import (
     Epoch,
     EpochEnded,
     Failure,
+    LoaderWorkers,
     Observed,
     RunNotes,
     Sign,
@@ -635,6 +636,7 @@ class StepMachine:
         self._reset(now)
         if device.index is not None:
             device.read()
+            self._recorder.after_step_on_device(number + 1)
         for callback in self._recorder.after_step:
             callback(number + 1)
 
@@ -651,6 +653,8 @@ class StepMachine:
                 samples, tokens = samples + size.samples, tokens + size.tokens
             if loader.epoch is None and loader.options:
                 self._recorder.add(RunNotes(dict(loader.options)))
+            if loader.epoch is None and loader.workers:
+                self._recorder.add(LoaderWorkers(loader.workers, trains=True))
             if self._numbering.last is None and (skipped := loader.given - len(taken)) > 0:
                 entry = {"batches": skipped, "seconds": loader.fetched_at - loader.start}
                 self._recorder.add(Observed("skipped", [entry]))

@@ -32,11 +32,12 @@ def used_seconds(native_id: int) -> float | None:
 
 
 def _scheduler_seconds(native_id: int, field: int) -> float | None:
-    with (
-        contextlib.suppress(*_UNREADABLE),
-        open(f"/proc/self/task/{native_id}/schedstat", "rb", buffering=0) as file,
-    ):
-        return int(file.read(128).split()[field]) / 1e9
+    with contextlib.suppress(*_UNREADABLE):
+        descriptor = os.open(f"/proc/self/task/{native_id}/schedstat", os.O_RDONLY)
+        try:
+            return int(os.read(descriptor, 128).split()[field]) / 1e9
+        finally:
+            os.close(descriptor)
     return None
 
 

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import itertools
 import os
 import re
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch_otel.capture.system import places
+from torch_otel.model import names
 from torch_otel.model.records import Place
 
 ON_DEVICE = "on_device"
 """It waits for the device's earlier work."""
 USUAL = ("importing", "communicating")
 """Every job does these as it starts."""
-_DEEPEST = 256
+_COPY_BACK, _METHODS = {"cpu", "tolist"}, ("LOAD_METHOD", "LOAD_ATTR")
 _READS = re.compile(r"_*(im|url)?(read|open|recv|seek|download|request|get_object|load$)")
 _FETCHERS = os.path.join("data", "_utils", "fetch.py")
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
@@ -39,7 +42,27 @@ def of_thread(ident: int) -> tuple[Place, Place, Detail | None] | None:
 
 
 def detail_of(frame: FrameType) -> Detail | None:
-    stack = [each for each, _ in itertools.islice(traceback.walk_stack(frame), _DEEPEST)]
+    if frame.f_lineno in _lines_that_copy_back(frame.f_code):
+        copying = Detail(names.COPYING_BACK, places.innermost(frame) or places.at(frame))
+        return _named_by_a_caller(frame) or copying
+    return _named_by_a_caller(frame)
+
+
+@functools.lru_cache(maxsize=256)
+def _lines_that_copy_back(code: CodeType) -> set[int | None]:
+    """These methods wait for the device in C++, so only the line that calls them shows it."""
+    if _COPY_BACK.isdisjoint(code.co_names):
+        return set()
+    calls = [
+        each.offset
+        for each in dis.get_instructions(code)
+        if each.opname in _METHODS and each.argval in _COPY_BACK
+    ]
+    return {line for start, end, line in code.co_lines() if any(start <= at < end for at in calls)}
+
+
+def _named_by_a_caller(frame: FrameType) -> Detail | None:
+    stack = [each for each, _ in itertools.islice(traceback.walk_stack(frame), places.DEEPEST)]
     for depth, each in enumerate(stack):
         file, function = each.f_code.co_filename, each.f_code.co_name
         if function == "fetch" and file.endswith(_FETCHERS):

@@ -84,6 +84,7 @@ def cgroup_files(
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace").strip()
     except OSError:
         return ""

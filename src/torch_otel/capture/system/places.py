@@ -20,7 +20,7 @@ from torch_otel.model.records import Place
 
 _PLUMBING = ("torch", "torch_otel", "opentelemetry.instrumentation.pytorch")
 _TYPED_IN = ("<stdin>", "<ipython", "<python-input")
-_DEEPEST = 256
+DEEPEST = 256
 _MODULE_CALLS = ("_call_impl", "forward")
 _UNNAMED = ("<listcomp>", "<genexpr>", "<dictcomp>", "<setcomp>")
 
@@ -39,7 +39,7 @@ def innermost(frame: FrameType | None) -> Place | None:
 def users_frame(frame: FrameType | None) -> FrameType | None:
     """A job that is itself an installed package has only library frames, and gets the innermost."""
     in_library = None
-    for _ in range(_DEEPEST):
+    for _ in range(DEEPEST):
         if frame is None:
             break
         owner = _owner(frame.f_code.co_filename)
@@ -68,7 +68,7 @@ def working_frame(ident: int) -> FrameType | None:
 def outside_the_model(frame: FrameType | None) -> Place | None:
     """The line that called the model which this frame is in, or else its own."""
     outside = frame
-    for each, _ in itertools.islice(traceback.walk_stack(frame), _DEEPEST):
+    for each, _ in itertools.islice(traceback.walk_stack(frame), DEEPEST):
         outside = each.f_back if each.f_code.co_name in _MODULE_CALLS else outside
     return innermost(outside)
 

@@ -101,7 +101,9 @@ def _idle(analysis: Analysis) -> Iterator[str]:
         span = idle[min(idle)]
         where = at(stacks.place_of(str(span.attributes.get(names.STACK, ""))))
         why = "after its training loop" if analysis.steps else "as a server is between requests"
-        yield f"{words.sentence(words.rank_list(idle))} had been idle for {words.seconds(span.seconds)}{where}, {why}."
+        doubt = " If more training was to follow, that is where it is stuck." * bool(analysis.steps)
+        who = words.sentence(words.rank_list(idle))
+        yield f"{who} had been idle for {words.seconds(span.seconds)}{where}, {why}.{doubt}"
     table = analysis.every_step
     if paused := np.nansum(table.weights * arrays.most(table["paused"])):
         yield f"The job was suspended or idle for {words.seconds(paused)}, which counts as paused."

@@ -243,3 +243,17 @@ def test_uneven_generation_blames_no_rank_and_its_tail_is_given():
     assert (report["findings"], cause) == ([], "rollout")
     assert "waits 200 ms for the longest" in evidence[1]
     assert report["budget"]["parts"]["rollout"] == pytest.approx(40 * 0.6)
+
+
+@pytest.mark.parametrize(
+    ("workers", "loading", "doubts"),
+    [(0, 0, False), (2, 0, True), (None, 0, True), (2, 0.11, False)],
+)
+def test_a_straggler_in_data_says_so_if_its_peers_loaders_may_be_as_slow(workers, loading, doubts):
+    job = Builder(2)
+    job.notes = lambda step, rank: (
+        {} if workers is None else {names.RUN_LOADER + "num_workers": workers}
+    )
+    job.details = lambda step, rank: {"loading": loading}
+    (finding,) = job.train(40, slow(1, data=0.1)).findings()
+    assert any("could not be timed" in line for line in finding.evidence) is doubts

@@ -34,7 +34,8 @@ class Tracker:
     def __init__(self, probe: Probe, waits: Waits) -> None:
         self.waits = waits
         self._probe = probe
-        self._completions, self._gradients = Completions(probe), GradientWaits(probe)
+        self._completions = Completions(probe)
+        self._gradients = GradientWaits(probe, self._completions)
         self._buckets = BucketWaits(probe)
 
     def issue(
@@ -71,8 +72,9 @@ class Tracker:
         elif kind.side == "larger":
             size = max(size, _size(outputs))
         origin, detail, waited_for_unseen = origins.of(name, dtype)
-        members = sequences.group.ranks
-        global_peer = members[peer] if peer >= 0 and peer < len(members) else None
+        global_peer = None
+        if peer >= 0 and peer < len(members := sequences.group.ranks):
+            global_peer = members[peer]
         request = Request(name, size, dtype, global_peer, origin, detail, sparse, on_device)
         if not on_device:
             blocking = synchronous or waited_for_unseen

@@ -12,6 +12,7 @@ import ctypes
 import functools
 import sys
 import threading
+from collections.abc import Sequence
 from time import monotonic, sleep
 from typing import Any
 
@@ -43,7 +44,8 @@ class Completions:
     """The issuing thread starts each watch, and the backend's own thread ends it."""
 
     def __init__(self, probe: Probe) -> None:
-        self._relays: dict[int, Any] = {}
+        self._relays: dict[int, tuple[Any, Any]] = {}
+        """By call: its relay, and its own future."""
         self._probe = probe
         probe.process.after_fork(self._relays.clear)
         probe.process.before_exit(self._detach)
@@ -59,23 +61,34 @@ class Completions:
         if future.done():
             self._read(call, future)
         else:
-            relay = self._relays[id(call)] = _collect_all([future])
-            relay.add_done_callback(functools.partial(self._completed, call, future))
+            relay = _collect_all([future])
+            self._relays[id(call)] = relay, future
+            relay.add_done_callback(functools.partial(self._completed, call))
         return True
 
+    def catch_up(self, calls: Sequence[Issued]) -> None:
+        """The job has waited for these, while the backend's thread may still be waiting for the GIL."""
+        for call in calls:
+            self._end(call)
+
     @guarded
-    def _completed(self, call: Issued, future: Any, relay: object) -> None:
+    def _completed(self, call: Issued, relay: object) -> None:
         if _FORKS_CAN_DEADLOCK:
             _keep_thread_state()
-        if self._relays.pop(id(call), None) is not None and future.done():
-            self._read(call, future)
+        self._end(call)
+        self._relays.pop(id(call), None)
+
+    def _end(self, call: Issued) -> None:
+        watched = self._relays.get(id(call))
+        if watched and not call.completed_at and watched[1].done():
+            self._read(call, watched[1])
 
     @guarded
     def _detach(self) -> None:
         deadline = monotonic() + _EXIT_WAIT_S
         while self._relays and monotonic() < deadline:
             sleep(0.01)
-        for relay in list(self._relays.values()):
+        for relay, _ in list(self._relays.values()):
             # Never freed: the backend's thread would be the one to do it, and would need the GIL.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(relay))
             with contextlib.suppress(RuntimeError):  # it has just completed

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 
 import torch
+from opentelemetry.instrumentation.pytorch.c10d.completions import Completions
 
 from torch_otel.model.sites import Began, Issued
 from torch_otel.probe import Probe, guarded
@@ -19,8 +20,8 @@ _MOST_PASSES = 16
 class GradientWaits:
     """Autograd's threads call it. Each backward pass has its own entry."""
 
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, probe: Probe, completions: Completions) -> None:
+        self._probe, self._completions = probe, completions
         self._buckets: dict[int, list[Issued]] = {}
         self._queue = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -42,4 +43,5 @@ class GradientWaits:
 
     @guarded
     def _after_wait(self, wait: Began) -> None:
+        self._completions.catch_up(wait.calls)
         self._probe.communication.end_wait(wait)

@@ -60,9 +60,13 @@ class Groups:
         if known is None:
             known = self._known[id(process_group)] = self._describe(process_group)
             weakref.finalize(process_group, self._forget, id(process_group)).atexit = False
-            dimension = known.sequences.group.mesh_dimension
-            if dimension and (role := roles.of_dimension(dimension)):
-                self.claim(process_group, role, roles.MESH)
+            group = known.sequences.group
+            if group.mesh_dimension:
+                name, source = group.mesh_dimension, roles.MESH
+            else:  # Megatron describes a group for each dimension, used or not
+                name, source = process_group.group_desc * (len(group.ranks) > 1), roles.DESCRIPTION
+            if role := roles.of_dimension(name):
+                self.claim(process_group, role, source)
         return known
 
     @guarded

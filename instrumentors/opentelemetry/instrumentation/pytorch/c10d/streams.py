@@ -25,10 +25,10 @@ def install(probe: Probe) -> None:
     @guarded
     def recorded(event: Any, stream: Any) -> None:
         communication = probe.communication
-        if communication.has_side_calls:
+        if communication.unawaited.by_stream:
             number = communication.current_stream() if stream is None else stream.stream_id
             if number is not None:
-                setattr(event, _FOLLOWS, communication.carried_by(number))
+                setattr(event, _FOLLOWS, communication.unawaited.on(number))
 
     @guarded
     def begin_wait(calls: Sequence[Issued], stream: Any) -> Began | None:
@@ -77,10 +77,10 @@ def install(probe: Probe) -> None:
         yield from host_waits(getattr(call.args[0], _FOLLOWS, ()))
 
     def host_waits_for_stream(call: Call) -> Iterator[None]:
-        yield from host_waits(probe.communication.carried_by(call.args[0].stream_id))
+        yield from host_waits(probe.communication.unawaited.on(call.args[0].stream_id))
 
     def host_waits_for_device(_: Call) -> Iterator[None]:
-        yield from host_waits(probe.communication.carried_by(None))
+        yield from host_waits(probe.communication.unawaited.on(None))
 
     built_for = torch.accelerator.current_accelerator()
     if built_for is not None and built_for.type in ("cuda", "xpu"):

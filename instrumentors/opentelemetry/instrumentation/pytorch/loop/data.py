@@ -42,7 +42,7 @@ def install(probe: Probe) -> None:
         if stored.is_a(call.result, dataloader._BaseDataLoaderIter) and (
             workers := stored.field(call.result, "_workers")
         ):
-            probe.loop.loader_started_workers([each.pid for each in workers])
+            probe.loop.loader_started_workers(loader, [each.pid for each in workers])
 
     def start_worker(call: Call) -> None:
         if (made_a_batch := probe.process.become_loader_worker()) is None:

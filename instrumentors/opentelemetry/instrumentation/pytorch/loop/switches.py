@@ -54,7 +54,8 @@ def install(probe: Probe) -> None:
     def noting(name: str) -> Hook:
         def note(call: Call) -> Iterator[None]:
             yield
-            if _SWITCHED_ANY_TIME[name]():
+            # The compiler turns anomaly detection on while it traces. Private: torch 2.8 to 2.16.
+            if _SWITCHED_ANY_TIME[name]() and torch._guards.CompileContext.try_get() is None:
                 entered.add(name)
                 set_at[name] = probe.users_place()
 

@@ -16,13 +16,21 @@ from torch_otel.report.detectors.bottleneck import (
     mainly_at,
 )
 from torch_otel.report.detectors.bottlenecks import host_syncs
-from torch_otel.report.facts import Analysis
+from torch_otel.report.facts import Analysis, places
 from torch_otel.report.facts.steps import savings
 from torch_otel.report.facts.steps.table import Table
 
 
 def find(analysis: Analysis, stragglers: list[int]) -> list[Bottleneck]:
     saving = savings.of(analysis, "device_idle", stragglers, part=_idle_in_phases)
+    # While the host waits for a copy the device is busy, though it has caught up by the next event.
+    if copying := sum(
+        places.mean_shares(analysis.run, saving.ranks, [names.COPYING_BACK]).values()
+    ):
+        left = max(1 - copying / (saving.share or 1), 0.0)
+        saving = saving._replace(
+            by_row=saving.by_row * left, peaks=saving.peaks * left, share=saving.share * left
+        )
     if not is_worth_fixing(saving):
         return []
     compute = savings.of(analysis, "forward", stragglers, part=_compute)

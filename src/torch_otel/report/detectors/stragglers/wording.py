@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 
+from torch_otel.model import names
 from torch_otel.report import arrays, words
 from torch_otel.report.detectors import thresholds
 from torch_otel.report.detectors.bottleneck import at
@@ -60,6 +61,7 @@ def finding(analysis: Analysis, alike: list[Delay], all_slow: set[int]) -> Findi
             f"It was late in {worst.late.steps} of the {worst.compared.steps} steps compared."
             + " Roll-ups count as a whole." * (len(worst.late) < worst.late.steps),
             f"Peers wait {peers_wait} in collectives in such a step, and it waits {waits}.",
+            *_untimed_loaders(analysis, worst),
             *_throttling(analysis, worst.rank),
             *_about_price(analysis, worst, share, all_slow, len(ranks)),
         ],
@@ -129,6 +131,24 @@ def _about_price(
         if len(all_slow) > merged and (together := _gain(analysis, delay, all_slow)):
             lines.append(f"Fixing {words.rank_list(all_slow)} together would win {together:.0%}.")
     return lines
+
+
+def _untimed_loaders(analysis: Analysis, delay: Delay) -> list[str]:
+    """Of equally slow loaders that run ahead, only the one with no batches in hand makes its rank wait."""
+    loads_in_step = (
+        analysis.run.ranks[delay.rank].summary.get(names.RUN_LOADER + "num_workers") == 0
+    )
+    if (
+        delay.cause != "data"
+        or loads_in_step
+        or any(delay.means("loading"))
+        or not analysis.run.is_itemized
+    ):
+        return []
+    return [
+        "What loads its batches could not be timed. If that runs ahead of training, its peers' may be "
+        "just as slow, and only have batches in hand."
+    ]
 
 
 def _throttling(analysis: Analysis, rank: int) -> list[str]:
