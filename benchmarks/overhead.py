@@ -21,7 +21,7 @@ ROUNDS, COLLECTIVES = 41, 50
 STEPS_A_ROUND = 101  # one traced step, at the default rate
 
 
-def per_step(entrants):
+def per_step(entrants, rounds=ROUNDS):
     """CPU seconds a step, by round. Workers take turns, so that they share the machine's moods."""
     with contextlib.ExitStack() as stack:
         options = {
@@ -42,13 +42,15 @@ def per_step(entrants):
             print(STEPS_A_ROUND, file=worker.stdin, flush=True)
             return float(worker.stdout.readline())
 
-        _, *rounds = ([one_round(worker) for worker in workers] for _ in range(ROUNDS + 1))
-    return list(zip(*rounds, strict=True))
+        _, *costs = ([one_round(worker) for worker in workers] for _ in range(rounds + 1))
+    return list(zip(*costs, strict=True))
 
 
-def added_over_bare(names, collectives, loop="whole"):
+def added_over_bare(names, collectives, loop="whole", rounds=ROUNDS):
     """Microseconds a step, by name and round."""
-    bare, *rest = per_step([(name, 8, collectives, loop) for name in ["bare torch", *names]])
+    bare, *rest = per_step(
+        [(name, 8, collectives, loop) for name in ["bare torch", *names]], rounds
+    )
     return {
         name: [(cost - base) * 1e6 for cost, base in zip(costs, bare, strict=True)]
         for name, costs in zip(names, rest, strict=True)
@@ -82,6 +84,46 @@ def steps():
     for name, costs in added_over_bare(["torchtel", "torch-otel, hook tap"], 0).items():
         low, cost, high = statistics.quantiles(costs)
         print(f"  {name:32} {cost:6.0f} us ({low:.0f} to {high:.0f})")
+
+
+def thousand():
+    (costs,) = added_over_bare(["torch-otel, hook tap"], 1000, rounds=9).values()
+    print(f"Added CPU in a step of 1,000 collectives: {statistics.median(costs) / 1e3:.1f} ms")
+
+
+def delays(launches=3, steps=21_000):
+    """Our thread holds the GIL as it works, so a few steps wait for it."""
+    walls = {"bare": [], "ours": []}
+    for name in [*walls] * launches:
+        options = {"env": environment(), "cwd": ROOT, "capture_output": True, "text": True}
+        job = subprocess.run(
+            module("tiny_step", name, "--delays"), input=f"{steps}\n", check=True, **options
+        )
+        walls[name] += map(float, job.stdout.splitlines()[-1].split())
+    bare, ours = (statistics.quantiles(each, n=1000) for each in walls.values())
+    for label, at in (("median", 499), ("99th percentile", 989), ("99.9th percentile", 998)):
+        print(
+            f"A tiny step's {label}: {(ours[at] - bare[at]) * 1e3:+.2f} ms over {bare[at] * 1e3:.2f} ms"
+        )
+
+
+def histograms():
+    """Why `sdk_internals.record_many` exists."""
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    from torch_otel.process import sdk_internals
+
+    histogram = MeterProvider([InMemoryMetricReader()]).get_meter("m").create_histogram("h")
+    labels, values = dict.fromkeys("abcde", "label"), [n % 97 / 1000 for n in range(2000)]
+    each, bulk = (
+        min(timeit.repeat(record, number=1, repeat=15)) / len(values) * 1e6
+        for record in (
+            lambda: [histogram.record(value, labels) for value in values],
+            lambda: sdk_internals.record_many(histogram, values, labels),
+        )
+    )
+    print(f"A value in a histogram: {each:.2f} us by the public API, {bulk:.2f} us in bulk")
 
 
 def tiny_step(rounds=100):
@@ -184,7 +226,10 @@ PARTS = [
     collectives,
     lean,
     steps,
+    thousand,
     tiny_step,
+    delays,
+    histograms,
     world_size,
     step_time,
     step_time_floor,

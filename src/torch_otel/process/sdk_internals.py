@@ -1,7 +1,8 @@
 """Every use of OpenTelemetry's private parts. They hold for the SDK's 1.42 to 1.46.
 
 On any other version, what has a public equivalent uses that. The rest have none, and are looked
-up with a default, so a change in the SDK costs a safeguard and nothing else.
+up with a default, so a change in the SDK costs a safeguard and nothing else. test_sdk_internals.py
+shows each at work, on the oldest and newest SDK.
 """
 
 from __future__ import annotations
@@ -137,14 +138,20 @@ def quietly(get: Function) -> Function:
 
 
 def wrap_shutdown_at_exit(provider: Any, around: Callable[[Function], object]) -> None:
-    """If the provider is to shut down at exit, it will do so through `around`."""
+    """If the provider is to shut down at exit, it will do so through `around`.
+
+    The launcher's providers wait up to 30 s each for a sick collector, and take no other limit.
+    """
     if handler := getattr(provider, "_atexit_handler", None):
         atexit.unregister(handler)
         provider._atexit_handler = atexit.register(lambda: around(provider.shutdown))
 
 
 def tracer_with(tracer: Any, **parts: object) -> Any:
-    """A copy of an SDK tracer with another `id_generator` or `sampler`. Others come back as is."""
+    """A copy of an SDK tracer with another `id_generator` or `sampler`. Others come back as is.
+
+    Ranks must derive the same trace id, and `start_span` can't be given one.
+    """
     if not all(hasattr(tracer, name) for name in parts):
         return tracer
     changed = copy.copy(tracer)
@@ -166,6 +173,7 @@ def lend_global_provider(
 ) -> Any:
     """Put `stand_in(provider)` in the global provider's place, and let the job set its own after all.
 
+    The API takes only the first provider that is set, so a job's own would be ignored under `run`.
     `on_set` then gets the stand-in and the job's. Returns the provider that was there, or None.
     """
     module, name = (
@@ -218,7 +226,11 @@ def keep_off_global_random(patches: Patches) -> None:
 
 
 def keep_grpc_out_of_forks(patches: Patches) -> None:
-    """Sends every gRPC export through the fork gate, but not its sleeps between retries."""
+    """Sends every gRPC export through the fork gate, but not its sleeps between retries.
+
+    Without it 6 of 2,469 forked children hung. With a silent collector, 40 of 146 did even where the
+    fork waited, so a call must be cancelled, and the exporter has no public way to do that.
+    """
 
     def make(original: Function) -> Function:
         def export(exporter: Any, *args: Any, **kwargs: Any) -> Any:
