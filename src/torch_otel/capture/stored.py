@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -32,6 +32,14 @@ def fields(instance: object) -> Mapping[str, Any]:
         with contextlib.suppress(AttributeError):  # it was never set
             found[slot.__name__] = slot.__get__(instance)
     return found
+
+
+def parts(whole: Any) -> Iterable[object]:
+    """A list's, tuple's or dict's own values, or else its fields."""
+    for sequence in (list, tuple):
+        if is_a(whole, sequence):
+            return sequence.__iter__(whole)  # type: ignore[no-any-return,unused-ignore]
+    return dict.values(whole) if is_a(whole, dict) else fields(whole).values()
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
 
@@ -128,20 +129,9 @@ def _pieces(inputs: object) -> Iterator[bytes | Region]:
         elif type(part) is list and part and set(map(type, part)) <= {int, float, str}:
             yield ascii(part[:_SLICE_BYTES]).encode()
         elif not stored.is_a(part, *_NO_DATA, *_CODE):
-            pending += _parts(part)
-            if len(pending) > _MOST_PARTS:
+            pending += (inner := list(islice(stored.parts(part), _MOST_PARTS + 1)))
+            if len(pending) > _MOST_PARTS or not (inner or stored.is_a(part, list, tuple, dict)):
                 raise _Unreadable
-
-
-def _parts(whole: Any) -> list[object]:
-    for kind in (list, tuple):
-        if stored.is_a(whole, kind):
-            return list(kind.__getitem__(whole, slice(_MOST_PARTS + 1)))  # type: ignore[call-overload,unused-ignore]
-    if stored.is_a(whole, dict):
-        return list(dict.values(whole))
-    if fields := stored.fields(whole):
-        return list(fields.values())
-    raise _Unreadable
 
 
 def _of_array(array: Any) -> list[bytes | Region]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 from math import prod
 from typing import Any, NamedTuple
@@ -41,7 +41,9 @@ def contents(batch: Any, batch_size: int | None = None) -> Contents:
     if type(first) is torch.Tensor and not first.is_nested and (sizes := first.shape) and sizes[0]:
         return Contents(sizes[0])  # the usual case, with less to look at
     count = _samples(batch, batch_size or 0)
-    inputs = _by_name(next(iter(_parts(batch)), None) if stored.is_a(batch, list, tuple) else batch)
+    inputs = _by_name(
+        next(iter(stored.parts(batch)), None) if stored.is_a(batch, list, tuple) else batch
+    )
     if not (ids := shape(inputs.get("input_ids"))) or _is_ragged(inputs["input_ids"]):
         return Contents(count)
     for name in _BOUNDARIES:
@@ -70,7 +72,9 @@ def _samples(batch: Any, batch_size: int, depth: int = 0) -> int:
         return int(next(iter(stored.field(batch, "_batch_size") or ()), 0))
     if type(batch) is list and batch and stored.is_a(batch[0], *_SCALARS):
         return len(batch)
-    counts = (_samples(part, batch_size, depth + 1) for part in islice(_parts(batch), _WIDEST))
+    counts = (
+        _samples(part, batch_size, depth + 1) for part in islice(stored.parts(batch), _WIDEST)
+    )
     count = next(filter(None, counts), 0)
     # What looks its items up for itself may be a view, and store the whole dataset.
     if count > batch_size and not stored.is_a(batch, *_CONTAINERS, UserDict):
@@ -105,13 +109,6 @@ def _stride(jagged: Mapping[str, Any]) -> int:
         return 0
     lengths, offsets = shape(jagged.get("_lengths")), shape(jagged.get("_offsets"))
     return (prod(lengths) if lengths else prod(offsets or (1,)) - 1) // len(jagged["_keys"])
-
-
-def _parts(batch: Any) -> Iterable[object]:
-    for sequence in (list, tuple):
-        if stored.is_a(batch, sequence):
-            return sequence.__iter__(batch)  # type: ignore[no-any-return,unused-ignore]
-    return dict.values(batch) if stored.is_a(batch, dict) else stored.fields(batch).values()
 
 
 def _by_name(inputs: Any) -> Mapping[str, Any]:

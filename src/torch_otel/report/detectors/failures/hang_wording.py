@@ -17,6 +17,9 @@ _DEVICE = {
     "waiting": "was waiting for communication",
     "graph": "was replaying a CUDA graph",
 }
+_READ_THE_STACK = "Read the stack below: that is what the job is waiting for."
+# A dump has at most the stack of a call, and not that of what the rank did in its place.
+_READ_THE_LOG = "Read that rank's log, or run the job under torch-otel to get its stack."
 
 
 def describe(
@@ -24,12 +27,15 @@ def describe(
     ranks: set[int],
     cause: str,
     summary: str,
-    advice: str,
+    advice: str | None,
     evidence: list[str],
     stalls: dict[int, Stall],
     call: Waiting | None,
 ) -> Finding:
-    """A hang at `call`, with the step that it is in and where `ranks` were."""
+    """A hang at `call`, with the step that it is in and where `ranks` were.
+
+    With no `advice`, the stack is all that there is to go on.
+    """
     run = analysis.run
     own = {
         rank: stalls[rank].span.attributes for rank in sorted(ranks & stalls.keys())[: words.FEW]
@@ -37,8 +43,6 @@ def describe(
     spans = [stalls[rank].span for rank in (*own, *stalls)]
     spans += filter(None, map(standing_error, run.ranks.values()))
     step = step_of(analysis, next((s for s in spans if names.STEP_NUMBER in s.attributes), None))
-    if run.source == "dumps":
-        advice = _without_stacks(advice)
     for rank, found in own.items() if run.source != "dumps" else ():
         phase = f", in {found[names.STEP_PHASE]}" if names.STEP_PHASE in found else ""
         reason = (
@@ -56,7 +60,7 @@ def describe(
         hosts.of(run, ranks),
         cause,
         summary + (f", in step {step}." if step is not None else "."),
-        advice,
+        advice or (_READ_THE_LOG if run.source == "dumps" else _READ_THE_STACK),
         evidence,
         step,
         {
@@ -68,12 +72,6 @@ def describe(
         if call
         else {},
     )
-
-
-def _without_stacks(advice: str) -> str:
-    """A dump has at most the stack of a call, and not that of what the rank did in its place."""
-    kept = advice.partition("Read the stack")[0].partition(" The stack below")[0]
-    return kept or "Read that rank's log, or run the job under torch-otel to get its stack."
 
 
 def stacks_of(run: Run, ranks: set[int], stalls: dict[int, Stall]) -> dict[int, str]:

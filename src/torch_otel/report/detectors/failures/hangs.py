@@ -81,7 +81,7 @@ def _not_arrived(analysis: Analysis, origins: set[int], state: Waits, *, deadloc
             )
     if silent := origins - stacks_of(run, origins, stalls).keys():
         evidence.append(f"No stall came from {words.rank_list(silent)}: busy, frozen or gone.")
-    advice = "Read the stack below: that is what the job is waiting for."
+    advice = None
     if deadlock:
         advice = "These ranks wait for each other. Issue collectives in one order on every rank."
     elif silent == origins:
@@ -122,8 +122,10 @@ def _stuck_device(
 ) -> Finding:
     advice = (
         "A kernel there never finished. Look for Xid errors in the host's dmesg, and rerun with "
-        "CUDA_LAUNCH_BLOCKING=1 to find the kernel. The stack below is only where the host got to."
+        "CUDA_LAUNCH_BLOCKING=1 to find the kernel."
     )
+    if analysis.run.source != "dumps":
+        advice += " The stack below is only where the host got to."
     cause = "not_arrived" if call else "unknown"
     finding = describe(analysis, ranks, cause, summary, advice, evidence, stalls, call)
     finding.pattern = "stuck_device"
@@ -170,9 +172,7 @@ def _stuck_elsewhere(analysis: Analysis, stalls: dict[int, Stall]) -> Finding:
             known = run.matched.get((group, sequence))
             call = Waiting(known[0][1].operation if known else "operation", group, sequence, None)
             summary = f"{who(run, behind)} never issued {name_of(analysis, call)}"
-            return describe(
-                analysis, behind, "not_arrived", summary, "Read the stack below.", [], stalls, call
-            )
+            return describe(analysis, behind, "not_arrived", summary, None, [], stalls, call)
     if run.is_joining and (absent := set(run.missing_ranks)):
         summary = f"{who(run, absent)} never arrived at init_process_group"
         advice = "Check that they started and can reach the rendezvous address, and that their hosts' data is here."
@@ -180,6 +180,4 @@ def _stuck_elsewhere(analysis: Analysis, stalls: dict[int, Stall]) -> Finding:
     summary = (
         f"{who(run, stalls)} stopped making progress, with no collective known to be in flight"
     )
-    return describe(
-        analysis, set(stalls), "unknown", summary, "Read the stacks below.", [], stalls, None
-    )
+    return describe(analysis, set(stalls), "unknown", summary, None, [], stalls, None)
