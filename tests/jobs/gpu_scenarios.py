@@ -186,6 +186,19 @@ def wait_that_is_not_seen():
 
 
 @scenario()
+def work_waited_for_much_later():
+    kept = []
+    late(lambda: (kept.append(dist.all_reduce(ones(), async_op=True)), dist.all_reduce(ones())))
+    for work in kept:
+        work.wait()
+
+
+@scenario()
+def future_waited_for():
+    late(lambda: dist.all_reduce(ones(), async_op=True).get_future().wait())
+
+
+@scenario()
 def in_backward_after_autograd_grad():
     """Autograd's thread first communicates in a pass that is no phase of a step."""
     learner = Learner()

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch_otel.capture import guard
 from torch_otel.capture.black_box import BlackBox
-from torch_otel.model.records import Failure, News, Record, Thread
+from torch_otel.model.records import SAID_ONCE, Failure, News, Record, Thread
 from torch_otel.model.sites import NEWS, RECORD, WIDTH, Began, Entries, Finished, Overflowed
 
 MOST_ENTRIES = 400_000
@@ -32,8 +32,8 @@ class Tape:
     def write(self, site: object, time: float, since: float = 0.0, detail: object = None) -> None:
         entries = self.entries
         entries += site, time, since, detail  # in one go, so threads can't mix their entries
-        if self.black_box is not None:
-            self.black_box.note(site, since, detail)
+        if (box := self.black_box) is not None:
+            box.note(site, since, detail)
         if len(entries) > self._room:
             self._make_room()
 
@@ -47,9 +47,15 @@ class Tape:
             self.add(Finished(began, time, Failure.of(error)))
 
     def take(self) -> Entries:
-        with self._cutting:
+        if not self._cutting.acquire(
+            timeout=1
+        ):  # a signal's handler has interrupted a cut, to flush
+            return []
+        try:
             taken = self.entries.copy()
             del self.entries[: len(taken)]
+        finally:
+            self._cutting.release()
         return taken
 
     def close(self) -> None:
@@ -66,11 +72,17 @@ class Tape:
         elif self._cutting.acquire(blocking=False):
             try:
                 if len(self.entries) > self._room:
-                    count = self._room // WIDTH // 8
-                    self.entries[: count * WIDTH] = RECORD, 0.0, 0.0, Overflowed()
-                    guard.dropped["records"] += count
+                    self._drop(self._room // WIDTH // 8)
             finally:
                 self._cutting.release()
+
+    def _drop(self, count: int) -> None:
+        details = self.entries[WIDTH - 1 : count * WIDTH : WIDTH]
+        kept = [each for each in details if type(each) in SAID_ONCE][: count // 2]
+        self.entries[: count * WIDTH] = [
+            value for record in (*kept, Overflowed()) for value in (RECORD, 0.0, 0.0, record)
+        ]
+        guard.dropped["records"] += count - len(kept)
 
 
 class Sites(dict[tuple[Any, ...], Any]):

@@ -323,3 +323,7 @@ class LeftWorld(Record, frozen=True):
 
     time: float
     place: Place | None = None
+
+
+SAID_ONCE = (Facts, GroupGone, LeftWorld, LoaderWorkers, Observed, RoleChanged, RunNotes)
+"""No later record would make up for one of these, so a full tape keeps them."""

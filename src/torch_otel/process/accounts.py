@@ -176,8 +176,9 @@ class Accounts:
                     state.segments.append(step.number)
 
     def _keep_what_outlives(self, untraced: ClosedStep) -> None:
-        for call in self._state.calls.unfinished.values():
-            call.outlived_untraced_step |= untraced.start <= call.start <= untraced.end
+        for call in (*self._state.calls.unfinished.values(), *untraced.work):
+            if type(call) is Collective:  # on a device, one that has been launched may yet fail
+                call.outlived_untraced_step |= untraced.start <= call.start <= untraced.end
         operations = [w for w in untraced.work if w.kind == "operation" and not w.written]
         self._state.timeline.outside += [work for work in operations if not work.end]
         if finished := [work for work in operations if work.end]:

@@ -255,6 +255,7 @@ class RankState:
         self.fetches.clear()
         self.calls.forget_unfinished()
         self.timeline.skip()
+        self.trail.forget_usual_step()
 
     def _spent(self, site: SpentSite, end: float, start: float, _: None) -> None:
         work = Work(site.kind, site.name, start, end, site.thread)

@@ -19,7 +19,7 @@ WAITS = ["synchronous", "work_wait", "wait_tensor", "transfer", "batch", "coales
 WAITS += ["side_stream", "work_wait_on_a_side_stream", "own_compute_stream", "ddp_buffers"]
 WAITS += ["host_waits_for_the_device", "host_waits_for_a_stream", "host_waits_for_an_event"]
 WAITS += ["in_backward_after_autograd_grad", "optimizer_on_its_own_stream"]
-WAITS += ["host_waits_in_place_of_the_work"]
+WAITS += ["host_waits_in_place_of_the_work", "work_waited_for_much_later"]
 
 
 def launch(folder, *words, **settings):
@@ -90,9 +90,12 @@ def test_a_wait_that_we_cant_see_gets_no_all_clear_and_the_others_raise_no_doubt
             in scenarios.read(name).named("rank.exit")[0].attributes
         )
 
-    assert [name for name in [*WAITS, "overlapped", "wait_that_is_not_seen"] if doubts(name)] == [
-        "wait_that_is_not_seen"
-    ]
+    def was_measured(name):  # as on a backend where `get_future` itself waits
+        return min(scenarios.read(name).column("waiting", rank=0)[2:]) > LATE / 2
+
+    assert [name for name in [*WAITS, "overlapped"] if doubts(name)] == []
+    assert doubts("future_waited_for") is not was_measured("future_waited_for")
+    assert doubts("wait_that_is_not_seen")
     assert (
         "a straggler can't be ruled out"
         in report(scenarios.out / "wait_that_is_not_seen")["verdict"]

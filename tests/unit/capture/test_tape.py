@@ -50,6 +50,21 @@ def test_a_tape_that_fills_keeps_its_tail_counts_the_rest_and_gives_no_wrong_row
     assert (set(rig.column("waiting")), set(rig.column("other"))) == ({0.02}, {0})
     (end,) = rig.spans(names.RANK_EXIT)
     assert end.attributes[names.RUN_UNMEASURED + "dropped_records"] == 1
+    assert json.loads(end.attributes[names.TRAIL])["odd_steps"] == []
+
+
+def test_a_tape_that_fills_keeps_what_is_said_once_and_calls_no_hung_call_completed(monkeypatch):
+    monkeypatch.setattr(tape, "MOST_ENTRIES", 400)
+    rig = Rig(stall_timeout=10).make("main").train(5)
+    rig.loop.enter("backward"), rig.issue()
+    side = rig.turn(3).on("side").group("1", range(2))
+    rig.recorder.add(records.RunNotes({names.RUN_UNSEEN_COMMUNICATION: "a library"}))
+    for _ in range(1000):
+        rig.all_reduce(0.0001, side)
+    (stall,) = rig.on("main").turn(30).finish().spans(names.STALL)
+    groups = map(json.loads, stall.attributes[names.STALL_GROUPS])
+    assert {each["group"]: each["completed"] for each in groups} == {"0": None, "1": 1000}
+    assert rig.spans(names.RANK_EXIT)[0].attributes[names.RUN_UNSEEN_COMMUNICATION] == "a library"
 
 
 def test_a_closed_tape_keeps_nothing_and_counts_nothing_as_dropped():

@@ -14,9 +14,11 @@ from tests.support.rig import Rig
 from torch_otel.model import names, records, step_table
 from torch_otel.process import work
 from torch_otel.process.accounts import Accounts
+from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.stack_samples import Sample
 
 USUAL = ["calls", "other_group", "buckets", "in_the_gap", "accumulates", "send", "forward"]
+USUAL += ["waits_a_step_late"]
 RARE = ["slow", "save", "items", "gc", "skip", "fails", "heartbeat", "new_epoch", "pause", *USUAL]
 loops = st.tuples(
     st.sets(st.sampled_from(USUAL)),
@@ -51,6 +53,9 @@ class Stream:
     def seconds_between(self, passed, other):
         return other.time - passed.time if self.has_passed(other) else None
 
+    def is_busy(self, *stream):
+        return self.free_at > self.rig.now
+
     def memory(self, index):
         return records.Memory({}, {})
 
@@ -66,6 +71,7 @@ class Training(Rig):
         super().__init__(trace_first=2, trace_every=17, stall_timeout=20, device_timing_every=7)
         self.noise, self.other = random.Random(0), self.group("1", range(4))
         self.loader, self.stream = self.make("main").loop.new_loader_pass(), None
+        self.pending = None
         self.recorder.identity = self.recorder.identity._replace(launched=1)
         if on_device:
             self.stream = self.recorder.device.device = Stream(self)
@@ -127,6 +133,9 @@ class Training(Rig):
                 self.call(self.world, "send")
             if "heartbeat" in doing:
                 self.on("side").all_reduce(0.001, self.other).on("main")
+            if "waits_a_step_late" in doing and self.stream:
+                self.wait_for_pending(RuntimeError() if "fails" in doing else None)
+                self.pending = self.call(self.world, blocking=False)
             if "buckets" in doing:
                 buckets = [self.call(self.world, blocking=False, origin="ddp") for _ in range(2)]
                 wait = self.work().communication.begin_wait(buckets)
@@ -134,6 +143,12 @@ class Training(Rig):
                     self.work().communication.completed(bucket)
                 self.work().communication.end_wait(wait)
             self.work()
+
+    def wait_for_pending(self, error=None, seconds=0.002):
+        if self.pending:
+            wait = self.work().communication.begin_wait([self.pending])
+            self.stream.run(seconds)
+            self.work().communication.end_wait(wait, error)
 
     def outcome(self):
         """After a hang."""
@@ -175,6 +190,7 @@ def flat(value):
     ({"buckets", "forward"}, {30: "other_group", 40: "other_group", 50: "other_group"}, 9, False)
 )
 @example(({"calls", "in_the_gap"}, {25: "gc", 26: "gc", 44: "slow"}, 5, True))
+@example(({"waits_a_step_late"}, {40: "fails"}, 3, True))
 @settings(max_examples=60)
 def test_rows_totals_traces_and_stalls_are_those_of_steps_taken_one_by_one(loop):
     with pytest.MonkeyPatch.context() as patch:
@@ -199,6 +215,7 @@ def test_most_steps_of_a_loop_never_become_objects(usual, on_device, monkeypatch
         if step % 10 == 0:
             training.turn()
     assert len(one_by_one) < 35
+    training.spend(1).recorder.device.read()  # as an exit waits for the device
     assert training.finish().column("step") == list(range(160))
 
 
@@ -217,3 +234,28 @@ def test_a_summed_step_builds_no_object_for_each_call(monkeypatch):
             rig.turn()
     assert 0 < len(made) < 200
     assert rig.finish().column("waiting") == pytest.approx([0.01] * 40)
+
+
+def test_a_hang_is_in_the_call_of_a_summed_step_that_a_later_step_waits_for():
+    training = Training({"waits_a_step_late"}, {}, 10, on_device=True)
+    training.stream.adopt = lambda index: True
+    with training.spend(1).phase("backward"):
+        training.wait_for_pending(seconds=1e9)
+    training.processor._watchdog._ask_device = lambda: training.recorder.device.probe() or True
+    (stall,) = training.turn(3).turn(30).turn(1).spans(names.STALL)
+    first, *_ = map(json.loads, stall.attributes[names.STALL_IN_FLIGHT])
+    assert stall.attributes[names.STALL_DEVICE] == "waiting"
+    assert first["sequence"] == training.pending.sequence
+
+
+def test_placing_a_step_reads_only_its_own_marks():
+    class Noting(list):
+        def __getitem__(self, at):
+            lengths.append(len(found) if type(found := super().__getitem__(at)) is list else 1)
+            return found
+
+    device, lengths = DeviceTimes(), []
+    device.add(records.Reached([(time, time + 0.5) for time in range(1, 1000)], [], 0.0))
+    device._device = Noting(device._device)
+    assert device.place_all([0.0, 900, 901])[1:] == [900.5, 901.5]
+    assert max(lengths) == 2

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from torch_otel.capture.hooks.captured import Graph
 from torch_otel.capture.hooks.sequences import Sequences
-from torch_otel.capture.hooks.unawaited import BACKENDS_STREAM, Unawaited
+from torch_otel.capture.hooks.unawaited import BACKENDS_STREAM, LET_GO, Unawaited
 from torch_otel.capture.recorder import Recorder, users_span
 from torch_otel.capture.steps.machine import DECLARED, StepMachine
 from torch_otel.capture.steps.threads import Threads
@@ -156,7 +156,10 @@ class Communication:
 
     def abandoned(self, issued: Issued) -> None:
         """The job dropped the handle of a call that has no future, so its end will never show."""
-        self._add(Ended(issued, issued.time, "launch"))
+        if issued.site.request.on_device:
+            self.unawaited.let_go(issued)
+        else:
+            self._add(Ended(issued, issued.time, "launch"))
 
     def rejected(self, issued: Issued, sequences: Sequences, error: BaseException) -> None:
         """The call raised. If it never reached the backend, the next takes its number."""
@@ -179,14 +182,16 @@ class Communication:
         if not self._recorder.awake:
             return None
         steps = self._here()
-        if self._device.index is not None and steps.drives:
-            stream = self._device.current_stream()
-            on_host = bool(calls) and not calls[0].site.request.on_device
-            if stream is not None and stream != self._device.compute_stream and not on_host:
-                self.unawaited.add(stream, calls)  # compute goes on, until it waits for that stream
+        if self._device.index is not None and (not calls or calls[0].site.request.on_device):
+            stream, unawaited = self._device.current_stream(), self.unawaited
+            is_aside = stream != self._device.compute_stream
+            if not steps.drives:  # on the compute stream, its wait holds up training unseen
+                unawaited.take(calls if is_aside else ())
+            elif stream is not None and is_aside:
+                unawaited.add(stream, calls)  # compute goes on, until it waits for that stream
                 return None
-            if not on_host:  # one that we can't name may be for any of them
-                self.unawaited.take(calls or self.unawaited.on(BACKENDS_STREAM))
+            else:  # one that we can't name may be for any of them
+                unawaited.take(calls or (*unawaited.on(BACKENDS_STREAM), *unawaited.on(LET_GO)))
         return steps.phases.begin_other("wait", "wait", steps.mark(), calls)
 
     def end_wait(self, wait: Began | None, error: BaseException | None = None) -> None:
@@ -210,6 +215,7 @@ class Communication:
     def _look_for_unseen_waits(self, steps: int) -> None:
         if self.unawaited.by_stream and self.unawaited.keep_being_left(self._now(), steps):
             self._add(RunNotes({names.RUN_UNSEEN_COMMUNICATION: _UNSEEN}))
+            self._recorder.after_step_on_device = lambda steps: None
 
     def begin_stream_wait(self, stream: int | None, calls: Sequence[Issued]) -> Began | None:
         """`stream` is about to wait for these calls. None is the host, which holds up compute too."""

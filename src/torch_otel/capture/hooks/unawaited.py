@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torch_otel.model.sites import Issued
 
-BACKENDS_STREAM = -1
-"""Where an asynchronous call runs until some stream of the job's waits for it."""
+BACKENDS_STREAM, LET_GO = -1, -2
+"""Where an asynchronous call is until some stream of the job's waits for it: the second once its `Work` is gone."""
 _MOST_ON_A_STREAM = 64
 _LEAST_STEPS, _LEAST_SHARE = 3, 0.25
 
@@ -47,13 +47,23 @@ class Unawaited:
                     found[id(call)] = call
         return tuple(found.values())
 
+    def let_go(self, call: Issued) -> None:
+        if self.by_stream[BACKENDS_STREAM].pop(id(call), None) is not None:
+            self.add(LET_GO, [call])
+
     def keep_being_left(self, now: float, steps: int) -> bool:
         """Call it as each step ends. True if the job must be waiting for its calls in some other way.
 
-        The calls of the step before last should have been waited for by now.
+        The calls of the step before last should have been waited for by now, unless the job has kept their `Work`.
         """
         (began, ended, _), self._step_ends = self._step_ends, (*self._step_ends[1:], now)
-        if not any(began <= call.time < ended and _needs_a_wait(call) for call in self.on(None)):
+        left = (
+            c
+            for stream in tuple(self.by_stream)
+            if stream != BACKENDS_STREAM
+            for c in self.on(stream)
+        )
+        if not any(began <= call.time < ended and _needs_a_wait(call) for call in left):
             return False
         self._steps_with_any += 1
         return self._steps_with_any >= max(_LEAST_STEPS, _LEAST_SHARE * steps)

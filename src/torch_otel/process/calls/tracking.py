@@ -33,6 +33,8 @@ class GroupState:
     group: Group
     issued: int = 0
     has_transfers: bool = False
+    forgotten: int | None = None
+    """A call whose end may have been dropped from the tape."""
 
 
 class Calls:
@@ -59,7 +61,7 @@ class Calls:
     def issue(self, site: CallSite, time: float, sequence: int, *, marked: bool) -> Collective:
         """`marked` says that it is on a device, whose progress past it will become known."""
         call, unfinished = Collective.of(site, time, sequence), self.unfinished
-        unfinished[key := call.key] = call
+        unfinished[call.key] = call
         group, request = call.group, call.request
         state = self.state_of(group)
         if call.name in names.TRANSFERS:
@@ -71,9 +73,7 @@ class Calls:
         tally.calls += 1
         tally.size += request.size
         if request.on_device or not call.blocking:
-            if len(self._awaitable) >= _MOST_AWAITABLE:
-                self._older, self._awaitable = self._awaitable, {}
-            self._awaitable[key] = call
+            self._keep(call)
         if marked and len(self.unreached) < _MOST_UNREACHED:
             self.unreached.append(call)
             if call.blocking:
@@ -94,8 +94,6 @@ class Calls:
                 self._on_side_streams.append(call)
         if failure:
             self._fail(call, failure)
-            if call.outlived_untraced_step:
-                self.failed_late.append(call)
         elif not call.request.on_device and timing != "launch":
             self.tallies[call.name, call.group, call.request.origin].durations.append(
                 call.end - call.start
@@ -108,6 +106,8 @@ class Calls:
         self.tallies.clear()
 
     def forget_unfinished(self) -> None:
+        for call in (*self.unreached, *self.unfinished.values()):
+            self.state_of(call.group).forgotten = self.state_of(call.group).issued
         for calls in (self.unfinished, self.recent, self.unreached, self.holding):
             calls.clear()
 
@@ -123,7 +123,10 @@ class Calls:
 
     def find(self, calls: Iterable[Issued]) -> tuple[Collective, ...]:
         found = (
-            self._awaitable.get(key) or self._older.get(key) or self.unfinished.get(key)
+            self._awaitable.get(key)
+            or self._older.get(key)
+            or self.unfinished.get(key)
+            or self._revive(key)
             for key in map(key_of, calls)
         )
         return tuple(filter(None, found))
@@ -163,8 +166,23 @@ class Calls:
             self.layout.note(group)
         return state
 
+    def _keep(self, awaitable: Collective) -> None:
+        if len(self._awaitable) >= _MOST_AWAITABLE:
+            self._older, self._awaitable = self._awaitable, {}
+        self._awaitable[awaitable.key] = awaitable
+
+    def _revive(self, key: CallKey) -> Collective | None:
+        """A device's call may be under way long after its step was summed."""
+        if not key[0].request.on_device:
+            return None
+        self._keep(call := Collective.of(*key))
+        call.end, call.timing, call.outlived_untraced_step = call.start, "launch", True
+        return call
+
     def _fail(self, call: Collective, failure: Failure) -> None:
         call.failure = failure
+        if call.outlived_untraced_step:
+            self.failed_late.append(call)
         self.tallies[call.name, call.group, call.request.origin].errors += 1
 
     def _time_by_wait(self, wait: Work) -> None:

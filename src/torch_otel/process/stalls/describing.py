@@ -215,6 +215,7 @@ def _group(state: GroupState, waiting: list[Collective], stream: Stream | None) 
         return min((call.sequence - 1 for call in own), default=state.issued)
 
     unknown = state.group.backlog is not None and stream is None and _backlog(state) is None
+    unknown |= state.forgotten == state.issued
     described = {
         "group": state.group.name,
         "ranks": attributes.members(state.group),

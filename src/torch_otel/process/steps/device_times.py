@@ -70,8 +70,8 @@ class DeviceTimes:
         return min(placed, device[after] + self.offset) if after < len(host) else placed
 
     def place_all(self, host_times: Sequence[float]) -> list[float]:
-        """They are in order, and most are marks."""
-        first = bisect_left(self._host, host_times[0])
+        """They are in order, and most are marks. The first may be 0, which stands for no time."""
+        first = bisect_left(self._host, host_times[0] or host_times[1])
         last = bisect_right(self._host, host_times[-1])
         marks = dict(zip(self._host[first:last], self._device[first:last], strict=True))
         offset = self.offset

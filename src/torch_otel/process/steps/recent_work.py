@@ -112,6 +112,11 @@ class Trail:
             self._last = step
         self._step, self._counts, self._calls = number + 1, dict.fromkeys(self._counts, 0), []
 
+    def forget_usual_step(self) -> None:
+        """Entries are missing, so the step under way would look odd."""
+        self._known_since, self._last = 0, None
+        self._odd.clear()
+
     @property
     def last_step(self) -> object:
         """What it compares steps by."""

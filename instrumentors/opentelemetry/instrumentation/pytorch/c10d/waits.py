@@ -110,8 +110,7 @@ class Waits:
         def dropped(reference: object) -> None:
             self._by_work.pop(key, None)
             for launch in () if has_future else launches:
-                if not launch.on_device:
-                    communication.abandoned(launch.issued)
+                communication.abandoned(launch.issued)
 
         self._by_work[key] = weakref.ref(work, dropped), launches
 
