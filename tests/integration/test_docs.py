@@ -7,8 +7,9 @@ import shutil
 
 import pytest
 
-from tests.support.launching import ROOT, free_port, report
+from tests.support.launching import ROOT, eventually, free_port, report
 from tests.support.recorded import EARLIEST
+from tests.support.stack import Stack
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES.remove(TUTORIAL := ROOT / "docs" / "tutorial.md")
@@ -63,7 +64,6 @@ def test_examples_run_as_their_first_line_says(job, example):
 
 
 def test_the_tutorial_leads_from_a_slow_job_to_a_quick_one(job):
-    """Its last part needs servers: see backends/test_findings.py."""
     shutil.copytree(ROOT / "examples", job.folder / "examples")
     commands = "".join(re.findall(r"^```sh\n(.*?)^```", TUTORIAL.read_text(), re.M | re.S))
     job.start("bash", "-euo", "pipefail", "-c", commands, PET_MASTER_PORT=free_port()).wait()
@@ -71,3 +71,24 @@ def test_the_tutorial_leads_from_a_slow_job_to_a_quick_one(job):
     assert before["steps"] == after["steps"] == 60
     assert before["budget"]["parts"]["data"] > 60 * 0.04  # as long as its sleeps, at the least
     assert re.search(r"^Candidate \w+: world size 2", job.output, re.M), job.output
+
+
+def test_the_tutorials_finding_reaches_jaeger(job, tmp_path_factory):
+    """The servers are those of compose.yaml, with its files, but not in containers."""
+    shutil.copytree(ROOT / "examples", job.folder / "examples")
+    (command,) = re.findall(r"^OTEL_SERVICE_NAME=photos .*", TUTORIAL.read_text(), re.M)
+    with Stack(tmp_path_factory.mktemp("stack")) as stack:
+        stack.start_jaeger()
+        endpoint = stack.start_collector()["grpc"]
+        stack.start_serve()
+        settings = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "PET_MASTER_PORT": free_port()}
+
+        def slow_input():
+            found = stack.traces("photos").named("finding: bottleneck")
+            return [span for span in found if span["finding.cause"] == "input"]
+
+        with job.start("bash", "-c", f"exec env {command}", **settings):
+            finding, *_ = eventually(slow_input)
+        assert "train.py:21" in finding["finding.summary"]
+        assert "num_workers" in finding["finding.advice"]
+        assert {"step", "rank 0", "rank 1"} <= {span.name for span in stack.traces("photos").spans}
