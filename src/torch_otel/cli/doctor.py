@@ -89,7 +89,7 @@ def _patches() -> Iterator[Line]:
             continue
         applied, missing = instrumentor.patches.applied, instrumentor.patches.missing
         listed = textwrap.shorten(", ".join(applied), 300) or "its library is not installed"
-        yield True, f"{name}: {len(applied)} patch points: {listed}"
+        yield True, f"{name}: {words.count(len(applied), 'patch point')}: {listed}"
         if missing:
             yield True, f"{name}: not in this version: {', '.join(missing)}"
     yield from ((False, f"a fault in {part}") for part in guard.errors)

@@ -26,6 +26,7 @@ from torch_otel.export.sending import Sender
 from torch_otel.export.series import Series
 from torch_otel.model import names, settings
 from torch_otel.model.identity import Identity
+from torch_otel.process.own_threads import Slices
 
 _MOST_OWNERS = 8
 _MOST_UNWRITTEN_BYTES = 4_000_000
@@ -166,8 +167,11 @@ class FileSpanExporter(SpanExporter):
         for span in other_spans.scrubbed(spans):
             by_owner.setdefault(_owner_of(span) or own, []).append(span)
         for owner, batch in by_owner.items():
-            lines = self._filing(owner, os.getpid()).lines(otlp_json.encode_spans(batch))
-            self._sender.put(list(lines))
+            lines, slices = [], Slices()
+            for line in self._filing(owner, os.getpid()).lines(otlp_json.encode_spans(batch)):
+                lines.append(line)
+                slices.rest_if_due()
+            self._sender.put(lines)
             if any(map(_is_unexplained_stall, batch)):
                 _tell_runner(run_folder(owner.run), owner.rank, stalled=True)
         return SpanExportResult.SUCCESS

@@ -10,13 +10,17 @@ from typing import Any
 from opentelemetry.sdk.metrics.export import MetricsData
 from opentelemetry.sdk.trace import ReadableSpan
 
+from torch_otel.process.own_threads import Slices
+
 Json = dict[str, Any]
 
 
 def encode_spans(spans: Sequence[ReadableSpan]) -> Json:
     """Written out, since going through protobuf costs several times as much per span."""
     resources: dict[int, tuple[Any, dict[Any, list[Json]]]] = {}
+    slices = Slices()
     for span in spans:
+        slices.rest_if_due()
         scopes = resources.setdefault(id(span.resource), (span.resource, {}))[1]
         scopes.setdefault(span.instrumentation_scope, []).append(_span(span))
     return {

@@ -8,8 +8,7 @@ from torch_otel.capture.hook_time import HookTime
 from torch_otel.capture.system import cpu
 from torch_otel.model import names
 from torch_otel.model.records import Attributes
-
-_OWN_NAMES = ("torch-otel", "Otel")
+from torch_otel.process import own_threads
 
 
 class OwnCost:
@@ -36,7 +35,7 @@ class OwnCost:
         return {names.RUN_OVERHEAD: round(self.seconds / self._steps, 7)}
 
     def _used(self) -> dict[threading.Thread, float]:
-        own = [each for each in threading.enumerate() if each.name.startswith(_OWN_NAMES)]
+        own = list(filter(own_threads.is_ours, threading.enumerate()))
         self._hooks.own_threads = frozenset(each.ident for each in own)
         used = {each: cpu.used_seconds(each.native_id) for each in own if each.native_id}
         return {each: seconds for each, seconds in used.items() if seconds is not None}

@@ -14,6 +14,7 @@ from torch_otel.model.identity import Identity
 from torch_otel.model.records import Attributes, Failure
 from torch_otel.process.accounts import Accounts
 from torch_otel.process.metrics.series import Point
+from torch_otel.process.own_threads import Slices
 from torch_otel.process.spans.sampling import Sampling
 from torch_otel.process.spans.traces import Traces
 from torch_otel.process.spans.writer import Planned, SpanWriter
@@ -165,7 +166,9 @@ class Processor:
     def _read_steps(self, now: float) -> None:
         """A plain step waits for the next and for the device, and may then be summed."""
         state, steps, accounts, is_at_rest = self.state, self._tail.steps, self._accounts, False
+        slices = Slices()
         while steps:
+            slices.rest_if_due()
             if steps[0].is_plain and (
                 len(steps) == 1 or awaits_device(steps[0].ended, state.device.reached)
             ):

@@ -23,6 +23,7 @@ from torch_otel.model.records import Attributes, Failure
 from torch_otel.process.metrics import meters
 from torch_otel.process.metrics.series import Point
 from torch_otel.process.own_cost import OwnCost
+from torch_otel.process.own_threads import Slices
 from torch_otel.process.processor import Processor
 from torch_otel.process.spans.writer import SpanWriter, span_context
 
@@ -197,11 +198,12 @@ class Worker:
 
     @guarded
     def _write_spans(self, *, urgent: bool) -> None:
-        outbox = self.processor.traces.outbox
+        outbox, slices = self.processor.traces.outbox, Slices()
         self.writer.read_clock()
         while outbox and (urgent or self._written - self._flushed < self._window):
             self._written += 1
             self.writer.write(outbox.popleft())
+            slices.rest_if_due()
 
     def _points(self) -> Iterator[Point]:
         self.turn(collecting=True)  # the SDK reads histograms after it has called back
