@@ -48,6 +48,7 @@ def ours(case, seed):
         summary = report(job.wait().out)
         listed = {each["cause"]: each["share"] for each in summary["bottlenecks"]}
         listed |= {each["kind"]: each.get("share") for each in summary["findings"]}
+        listed |= {each["cause"]: None for each in summary["correctness"]}
         stopwatch, budget = job.results(case)[0], summary["budget"]
         wall = stopwatch.pop("wall")
         errors = [

@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from tests.support.launching import Job, eventually
 from torch_otel.report import detectors
+from torch_otel.report.detectors import correctness
 from torch_otel.report.facts import Analysis
 from torch_otel.report.sources import reader
 
@@ -69,8 +70,9 @@ def findings(size, arguments):
         with contextlib.suppress(AssertionError):  # a job that times out is diagnosed as it stands
             eventually(lambda: is_over(job))
         job.kill()
-        found = detectors.diagnose(Analysis(reader.load(str(job.out)).run))
-    return [(finding.kind, finding.ranks, finding.cause) for finding in found]
+        analysis = Analysis(reader.load(str(job.out)).run)
+    found = [(each.kind, each.ranks, each.cause) for each in detectors.diagnose(analysis)]
+    return found + [("correctness", each.ranks, each.cause) for each in correctness.find(analysis)]
 
 
 def main():

@@ -46,6 +46,7 @@ def report(job):
 def said(summary):
     """Each finding and bottleneck: what it names, and its gain."""
     named = [((f["kind"], f["ranks"]), f.get("share")) for f in summary["findings"]]
+    named += [((c["cause"], c["ranks"]), None) for c in summary["correctness"]]
     return named + [((b["cause"], b["ranks"]), b["share"]) for b in summary["bottlenecks"]]
 
 
