@@ -58,7 +58,11 @@ def is_known_version() -> bool:
 
 
 def record_many(histogram: Histogram, values: Sequence[float], attributes: Attributes) -> None:
-    """`record` for each value. It finds the series once, and adds to its buckets in bulk."""
+    """`record` for each value. It finds the series once, and adds to its buckets in bulk.
+
+    The public API takes one value at a time, for 12 µs against 0.04 (`make bench ARGS=histograms`).
+    That would nearly double what a collective costs.
+    """
     histogram.record(values[0], attributes, _NO_SPAN)
     series = _find_series(histogram, attributes) if len(values) > 1 and is_known_version() else None
     if series is None:
