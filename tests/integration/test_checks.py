@@ -22,6 +22,7 @@ WRONG = {
     "nan_in_one_of_two_losses": ("non_finite", [1], 6),
     "no_sampler_and_own_dropout": ("same_data", [0, 1], 1),
     "no_sampler": ("same_data", [0, 1], 1),
+    "no_sampler_and_two_wrappers": ("same_data", [0, 1], 1),
     "one_seed_under_fsdp": ("same_data", [0, 1], 1),
     "no_sampler_and_no_wrapper": ("same_data", [0, 1], 1),
 }

@@ -284,6 +284,33 @@ def fixed_batch(rank):
     train(DDP(network()), [batches(0)[0]] * STEPS)
 
 
+def train_trunk_and_head(data):
+    trunk, head = DDP(network()), DDP(network())
+    train(nn.Sequential(trunk, head), data)
+
+
+@scenario
+def fixed_batch_through_two_wrappers(rank):
+    train_trunk_and_head([batches(0)[0]] * STEPS)
+
+
+@scenario
+def no_sampler_and_two_wrappers(rank):
+    train_trunk_and_head(batches(0))
+
+
+@scenario
+def later_stage_of_a_fixed_batch(rank):
+    """As in a pipeline, it is handed activations, which change because the weights before it do."""
+    train(DDP(network()), [each.clone().requires_grad_() for each in batches(0)])
+
+
+@scenario
+def one_mask_and_other_activations(rank):
+    model, masks = DDP(nn.Bilinear(8, 8, 1)), batches(2)
+    train(model, batches(rank), lambda n, x: model(x.clone().requires_grad_(), masks[n]).sum())
+
+
 @scenario
 def tensor_parallel(rank):
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}

@@ -19,8 +19,8 @@ from torch_otel.report.facts.places import Place
 
 CAUSES = ("non_finite", "unsynchronized", "same_data")
 _WRAPPERS = ("ddp", "fsdp", "deepspeed", "torchrec")
-_LOSS, _DRAWS = 1, 2
-"""Among a step's digests, after that of its inputs."""
+_DATA, _LOSS, _DRAWS, _ACTIVATIONS = range(4)
+"""A step's digests."""
 _SCALAR_BYTES = 8
 _METRICS_SHARE = 1 / 256
 """A call of this share of a mean tensor is taken to carry metrics."""
@@ -181,12 +181,12 @@ def _same_data(analysis: Analysis) -> Iterator[Fault]:
     steps = sorted(set.intersection(*map(set, digests.values()))) if digests else []
     alike = defaultdict(list)
     for number, own in digests.items():
-        alike[tuple(own[step][0] for step in steps)].append(number)
+        alike[tuple((own[step][_DATA], *own[step][_ACTIVATIONS:]) for step in steps)].append(number)
     # One batch over and over is a benchmark's, or only a mask. Ranks that generate may share prompts.
     same = [
         ranks
         for seen, ranks in alike.items()
-        if len({*seen}) >= thresholds.LEAST_STEPS and ranks[1:]
+        if len({data for data, *_ in seen}) >= thresholds.LEAST_STEPS and ranks[1:]
     ]
     same = [ranks for ranks in same if _learn_the_same([digests[n] for n in ranks], steps)]
     if not same or (analysis.every_step["rollout"] > 0).any():

@@ -10,7 +10,6 @@ import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Iterator
 from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
@@ -36,6 +35,7 @@ class _Unreadable(Exception):
 class Inputs:
     """A job may yet divide a batch among its ranks. So its loss gets a digest too, and so do any
     random numbers that the model draws, as for dropout, since those would change the loss as well.
+    Activations have their own, since they change with the weights, even when the batch doesn't.
     """
 
     def __init__(self, probe: Probe, reader: values.Values) -> None:
@@ -47,8 +47,9 @@ class Inputs:
         self._hash: Any = None
         """Of `_step`, while all that it was given could be read."""
         self._loss: Any = None
+        self._activations: Any = None
         self._draws = self._random_before = b""
-        self._digests: list[tuple[int, str, str, str]] = []
+        self._digests: list[tuple[int, str, str, str, str]] = []
 
     def given_to_model(self, step: int, arguments: object) -> None:
         self.has_wrapper = True
@@ -61,14 +62,19 @@ class Inputs:
         if step != self._step and (own := self._probe.process.identity).secret:
             self._step, self._passes = step, 0
             self._hash = hashlib.blake2b(key=own.secret.encode(), digest_size=4)
-            self._loss, self._draws = self._hash.copy(), b""
+            self._loss, self._activations, self._draws = self._hash.copy(), self._hash.copy(), b""
             self._random_before = self._random_state()
         self._passes += 1
         if self._hash and self._passes <= _MOST_PASSES:
             try:
-                self._read(list(_pieces(inputs)), self._hash)
+                data, activations = _pieces(inputs)
             except _Unreadable:
                 self._hash = None
+                return
+            if data or not activations:
+                self._read(data, self._hash)
+            if activations:
+                self._read(activations, self._activations)
 
     def before_backward(self, step: int, loss: Any) -> None:
         self.is_due = step <= _FIRST_STEPS or (step + 1) % _THEN_EVERY <= 1
@@ -100,12 +106,16 @@ class Inputs:
         if self._hash and step != self._step:
             secret = self._probe.process.identity.secret.encode()
             draws = hashlib.blake2b(self._draws, key=secret, digest_size=4).hexdigest()
-            given = self._step, self._hash, self._loss, draws * bool(self._draws)
+            given = self._step, self._hash, self._loss, draws * bool(self._draws), self._activations
             self._reader.read([], functools.partial(self._tell, *given))
             self._hash = None
 
-    def _tell(self, step: int, inputs: Any, loss: Any, draws: str, _: bytes) -> None:
-        self._digests.append((step, inputs.hexdigest(), loss.hexdigest(), draws))
+    def _tell(
+        self, step: int, inputs: Any, loss: Any, draws: str, activations: Any, _: bytes
+    ) -> None:
+        self._digests.append(
+            (step, inputs.hexdigest(), loss.hexdigest(), draws, activations.hexdigest())
+        )
         del self._digests[_FIRST_STEPS:-_LATEST_KEPT]
         self._probe.process.observe("inputs", [{"digests": list(self._digests)}])
 
@@ -114,24 +124,29 @@ def _is_sampled(step: int) -> bool:
     return step > 0 and (step <= _FIRST_STEPS or step % _THEN_EVERY == 0)
 
 
-def _pieces(inputs: object) -> Iterator[bytes | Region]:
-    pending, array = [inputs], getattr(sys.modules.get("numpy"), "ndarray", None)
+def _pieces(inputs: object) -> tuple[list[bytes | Region], list[bytes | Region]]:
+    """Of the data, and of the activations."""
+    data: list[bytes | Region] = []
+    activations: list[bytes | Region] = []
+    pending: list[Any] = [inputs]
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
     for part in pending:
         if stored.is_a(part, torch.Tensor):
             if (tensor := values.plain(part)) is None:
                 raise _Unreadable
             if tensor.numel() > 1 and (region := values.region_of(tensor)):
-                yield from _slices(region)
+                (activations if part.requires_grad else data).extend(_slices(region))
         elif type(part) is array:
-            yield from _of_array(part)
+            data += _of_array(part)
         elif type(part) is str or type(part) is bytes:
-            yield ascii(part[:_SLICE_BYTES] + part[-_SLICE_BYTES:]).encode()  # type: ignore[operator]
+            data.append(ascii(part[:_SLICE_BYTES] + part[-_SLICE_BYTES:]).encode())  # type: ignore[operator]
         elif type(part) is list and part and set(map(type, part)) <= {int, float, str}:
-            yield ascii(part[:_SLICE_BYTES]).encode()
+            data.append(ascii(part[:_SLICE_BYTES]).encode())
         elif not stored.is_a(part, *_NO_DATA, *_CODE):
             pending += (inner := list(islice(stored.parts(part), _MOST_PARTS + 1)))
             if len(pending) > _MOST_PARTS or not (inner or stored.is_a(part, list, tuple, dict)):
                 raise _Unreadable
+    return data, activations
 
 
 def _of_array(array: Any) -> list[bytes | Region]:
