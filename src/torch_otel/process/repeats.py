@@ -21,6 +21,8 @@ from torch_otel.process.work import Collective, Span
 
 _MOST_REMEMBERED = 100_000
 """Entries, in all the shapes that are known."""
+_MOST_KNOWN = 256
+"""Each epoch has shapes of its own, and even a small one takes 10 kB."""
 _MOST_SEEN = 1024
 
 
@@ -128,8 +130,8 @@ class Shapes:
                 self._seen.clear()
             self._seen.add(seen)
             return None
-        if self._remembered > _MOST_REMEMBERED:
-            self._known, self._remembered = {}, 0
+        if self._remembered > _MOST_REMEMBERED or len(self._known) >= _MOST_KNOWN:
+            self._known, self._seen, self._remembered = {}, set(), 0
         self._remembered += len(entries) // WIDTH
         self._known[key] = None
         if _stands_alone(entries, entries[-1]):

@@ -1,6 +1,7 @@
 """Steps that repeat are summed straight from the tape. Nothing that comes out may show that."""
 
 import contextlib
+import gc
 import itertools
 import json
 import random
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.support.rig import Rig
 from torch_otel.model import names, records, step_table
-from torch_otel.process import work
+from torch_otel.process import repeats, work
 from torch_otel.process.accounts import Accounts
 from torch_otel.process.steps.device_times import DeviceTimes
 from torch_otel.process.steps.stack_samples import Sample
@@ -234,6 +235,20 @@ def test_a_summed_step_builds_no_object_for_each_call(monkeypatch):
             rig.turn()
     assert 0 < len(made) < 200
     assert rig.finish().column("waiting") == pytest.approx([0.01] * 40)
+
+
+def test_the_shapes_of_past_epochs_do_not_pile_up():
+    def alive():
+        gc.collect()
+        return sum(type(each) is repeats.Shape for each in gc.get_objects())
+
+    training, before = Training(set(), {}, 10, on_device=False), alive()
+    for _ in range(400):
+        for doing in ({"new_epoch"}, *[set()] * 5):
+            training.step(doing)
+        training.turn()
+    assert 0 < alive() - before <= 256
+    assert training.finish().column("step") == list(range(60 + 400 * 6))
 
 
 def test_a_hang_is_in_the_call_of_a_summed_step_that_a_later_step_waits_for():
