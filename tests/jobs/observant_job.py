@@ -12,6 +12,7 @@ import os
 import pickle
 import queue
 import random
+import re
 import signal
 import sys
 import threading
@@ -150,7 +151,8 @@ def global_state():
     os.umask(mask)
     return {
         "filters": repr(warnings.filters),
-        "path": sys.path,
+        # Torch 2.8 adds a temporary folder, with a random name.
+        "path": [re.sub(r"/tmp\w{8}$", "/temporary", each) for each in sys.path],
         "hooks": [each.__qualname__ for each in (sys.excepthook, threading.excepthook, __import__)],
         "builtins": sorted(vars(builtins)),
         "tracing": [sys.gettrace(), sys.getprofile(), sys.getswitchinterval()],

@@ -17,6 +17,7 @@ def install(probe: Probe) -> None:
         groups,
         hooks,
         meshes,
+        reducers,
         streams,
         waits,
     )
@@ -35,4 +36,5 @@ def install(probe: Probe) -> None:
     streams.install(probe)
     groups.install(probe, known)
     meshes.install(probe)
+    reducers.install(probe)
     bypasses.install(probe)
