@@ -19,6 +19,8 @@ def last_word(telemetry, rank):
         return None
     end = max(ends, key=lambda span: span.end)
     trail = json.loads(end.get("rank.trail") or "{}")
+    if any(each.get("collective.mesh_dimension") for each in telemetry.named("new_group")):
+        trail.pop("group_count", None)  # how a mesh makes its groups depends on torch's version
     stacks = ("code.stacktrace", "stall.autograd_stacktrace", "stall.worker_stacktrace")
     text = "".join(end.get(name) or "" for name in stacks)
     calls = map(json.loads, end.get("stall.in_flight") or ())

@@ -39,7 +39,11 @@ def test_a_fork_prints_and_exits_as_a_new_process_does(job, tmp_path, ending):
     forked = Job(tmp_path / "forked").fork(script, "forked", 1, **variables)
     assert forked.wait(succeeds=False).statuses == new.wait(succeeds=False).statuses
     assert ending in new.output
-    assert forked.output == new.output
+    # On Python 3.15, Triton lists its leaks as it is unloaded, which a fork never does.
+    assert (
+        forked.output.partition("nanobind: leaked")[0]
+        == new.output.partition("nanobind: leaked")[0]
+    )
 
 
 def test_forks_share_no_variable_and_no_random_state(job):

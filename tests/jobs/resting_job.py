@@ -73,5 +73,5 @@ elif sys.argv[1] == "suspended":
         os.kill(os.getpid(), signal.SIGSTOP)
     train()
 else:
-    train(torch.utils.data.DataLoader(Slow(), num_workers=1))
+    train(torch.utils.data.DataLoader(Slow(), num_workers=1, multiprocessing_context="fork"))
     train(from_a_thread())

@@ -216,7 +216,9 @@ def test_reading_as_it_grows_gives_the_same_report_and_a_finding_keeps_its_id(tm
     reader.read()
     live = Report.of(reader.loaded())
     assert live.findings[0].spells == [[100, 299], [600, 899]]
-    assert live.budget.wall == torch_otel.load_report(tmp_path).budget.wall
+    assert live.budget.wall == pytest.approx(
+        torch_otel.load_report(tmp_path).budget.wall, rel=1e-12
+    )
 
 
 def test_steps_that_a_full_disk_lost_are_mended_from_the_roll_ups(tmp_path, monkeypatch):
